@@ -1,0 +1,112 @@
+"""The kinds of cost that a backend's kernels can reduce over. Plain data, with a batch axis."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+# NumPy's functions dispatch to CuPy, so this also stands for a device array.
+type Array = NDArray[Any]
+
+
+class Groups(NamedTuple):
+    """A partition into groups of neighbours: group `k` is `order[starts[k]:starts[k + 1]]`."""
+
+    order: Array
+    starts: Array
+
+    @classmethod
+    def runs(cls, indices: Array, length: int) -> Self:
+        """Consecutive runs of `indices`, for when nothing is known about who is near whom."""
+        return cls(indices, np.append(np.arange(0, len(indices), length), len(indices)))
+
+    @property
+    def size(self) -> int:
+        """The number of groups."""
+        return len(self.starts) - 1
+
+
+class Compressed(NamedTuple):
+    """Compressed sparse rows."""
+
+    starts: Array
+    columns: Array
+    values: Array
+
+
+@dataclass(frozen=True)
+class Dense:
+    """`matrix[problem, i, j]`, or `matrix[problem, j, i]` if transposed. C-contiguous."""
+
+    matrix: Array
+    transposed: bool = False
+    row_groups: Groups | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Problems, rows and columns."""
+        problems, n, m = self.matrix.shape
+        return (problems, m, n) if self.transposed else (problems, n, m)
+
+    @property
+    def T(self) -> "Dense":
+        """The same cost with its two sides swapped."""
+        return Dense(self.matrix, not self.transposed)
+
+    def problems(self, chosen: slice) -> Self:
+        """A part of the batch. A cost shared by the whole batch stays as it is."""
+        return self if len(self.matrix) == 1 else replace(self, matrix=self.matrix[chosen])
+
+
+@dataclass(frozen=True)
+class Points:
+    """`|x[problem, i] - y[problem, j]| ** power` in the 1-norm or the 2-norm. Float64."""
+
+    x: Array
+    y: Array
+    norm: int
+    power: float
+    row_groups: Groups | None = None
+    column_groups: Groups | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Problems, rows and columns."""
+        return len(self.x), self.x.shape[1], self.y.shape[1]
+
+    @property
+    def T(self) -> "Points":
+        """The same cost with its two sides swapped."""
+        return Points(self.y, self.x, self.norm, self.power, self.column_groups, self.row_groups)
+
+    @property
+    def quadratic(self) -> bool:
+        """Whether this is the squared Euclidean distance."""
+        return self.norm == 2 and self.power == 2
+
+    def problems(self, chosen: slice) -> Self:
+        """A part of the batch. A cost shared by the whole batch stays as it is."""
+        return self if len(self.x) == 1 else replace(self, x=self.x[chosen], y=self.y[chosen])
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """One cost whose absent pairs are forbidden, stored both by row and by column."""
+
+    by_row: Compressed
+    by_column: Compressed
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Problems, rows and columns."""
+        return 1, len(self.by_row.starts) - 1, len(self.by_column.starts) - 1
+
+    @property
+    def T(self) -> "Sparse":
+        """The same cost with its two sides swapped."""
+        return Sparse(self.by_column, self.by_row)
+
+
+type Full = Dense | Points
+type Cost = Dense | Points | Sparse

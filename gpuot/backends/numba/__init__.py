@@ -1,0 +1,5 @@
+"""The default backend: vectorised Numba kernels, run on a pool of threads."""
+
+from gpuot.backends.numba.backend import NumbaBackend
+
+BACKEND = NumbaBackend()

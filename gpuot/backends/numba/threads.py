@@ -1,0 +1,56 @@
+"""Runs GIL-free kernels on every core.
+
+Numba's own `parallel=True` is, depending on the threading layer installed, unsafe either across
+threads or across `fork`, and it cannot be interrupted. Plain Python threads have neither fault.
+"""
+
+import functools
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from numba.core import config
+
+THREADS: int = config.NUMBA_NUM_THREADS
+
+# Work is counted in pairs of points, of which a core does a few billion a second.
+WORTH_A_THREAD = 600_000
+LONGEST_TASK = 50_000_000  # Ctrl-C is only seen between tasks
+TASKS_PER_THREAD = 6
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(THREADS - 1, 1), thread_name_prefix="gpuot")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
+
+
+def run(task: Callable[[int, int], object], units: int, work: float) -> None:
+    """Call `task(start, stop)` on ranges that cover `units`, which together are `work` long."""
+    tasks = max(work / LONGEST_TASK, min(work / WORTH_A_THREAD, TASKS_PER_THREAD * THREADS))
+    count = min(units, int(tasks))
+    if count <= 1:
+        task(0, units)
+        return
+    pending = deque((units * k // count, units * (k + 1) // count) for k in range(count))
+
+    def drain() -> None:
+        while True:
+            try:
+                start, stop = pending.popleft()
+            except IndexError:
+                return
+            task(start, stop)
+
+    helpers = [_pool().submit(drain) for _ in range(min(THREADS, count) - 1)]
+    try:
+        drain()
+    finally:
+        pending.clear()
+    for future in helpers:
+        if not future.cancel():
+            future.result()

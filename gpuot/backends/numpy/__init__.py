@@ -1,0 +1,5 @@
+"""The reference backend: each kernel as plain NumPy on blocks of rows, always in float64."""
+
+from gpuot.backends.numpy.backend import NumpyBackend
+
+BACKEND = NumpyBackend()

@@ -1,0 +1,144 @@
+"""The contract between a cost and the solvers. See `gpuot.backends.protocol` for the notation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gpuot.backends.costs import Array, Cost, Groups
+from gpuot.backends.protocol import Backend, Precision, Presolved, Rule, Stage, Sweep
+
+CACHE_BYTES = 256 * 2**20  # the most that a geometry may spend on a table of costs
+BLOCK_ENTRIES = 2**20
+
+
+class Block(NamedTuple):
+    """Some rows of a cost. Pairs that are not listed, or cost `inf`, are forbidden."""
+
+    rows: Array
+    columns: Array  # (rows or 1, width)
+    costs: Array  # (problems, rows, width), float64
+
+
+class Entries(NamedTuple):
+    """A sparse matrix on the host."""
+
+    rows: Array
+    columns: Array
+    values: Array
+
+    @classmethod
+    def from_rows(cls, columns: Array, values: Array) -> Self:
+        """From (rows, width) arrays that are padded with values of zero."""
+        kept = np.nonzero(values)
+        return cls(kept[0], columns[kept], values[kept])
+
+
+class Coarse(NamedTuple):
+    """A small problem that stands in for a large one."""
+
+    geometry: "Geometry"
+    a: Array
+    b: Array
+    bridge: "Geometry"  # from the large problem's columns to the small one's rows
+
+
+class Geometry(ABC):
+    """A cost between `n` rows and `m` columns, for one problem or for each of a batch."""
+
+    backend: Backend
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """Costs (one if it is shared by the batch), rows and columns."""
+
+    @property
+    @abstractmethod
+    def T(self) -> "Geometry":
+        """The same cost with its two sides swapped."""
+
+    @abstractmethod
+    def average(
+        self, h: Array, values: Array, eps: float, precision: Precision = np.float64
+    ) -> tuple[Array, Array]:
+        """The softmin, and the conditional plan times (problems or 1, columns, channels) values."""
+
+    @abstractmethod
+    def mean_cost(self, h: Array, eps: float) -> tuple[Array, Array]:
+        """The softmin, and each row's mean cost under the conditional plan."""
+
+    @abstractmethod
+    def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
+        """The row softmin `s` of `h`, and the column softmin of `bias + rule(s)`."""
+
+    @abstractmethod
+    def sketch(self, h: Array, eps: float) -> Entries:
+        """A sparse estimate of one conditional plan, exact where the plan is sparse."""
+
+    @abstractmethod
+    def blocks(self, rows: Array) -> Iterator[Block]:
+        """The costs of these rows, in blocks of bounded size and in any order."""
+
+    @abstractmethod
+    def probe(self, rows: Array, columns: Array) -> Array:
+        """A (rows, width) host array of typical costs, taken at these indices where possible."""
+
+    def softmin(self, h: Array, eps: float, precision: Precision = np.float64) -> Array:
+        """`-eps log sum_j exp((h_j - C_ij) / eps)` for each row."""
+        return self.average(h, np.empty_like(h, shape=(1, h.shape[1], 0)), eps, precision)[0]
+
+    # The rest only makes a solve faster, so a geometry need not have it.
+
+    def problem(self, index: int) -> Self:
+        """The cost of one problem of the batch."""
+        return self
+
+    @property
+    def groups(self) -> Groups | None:
+        """The groups of rows that the shares of a sweep refer to."""
+        return None
+
+    def prepare(self, a: Array, b: Array) -> tuple["Geometry", Coarse | None]:
+        """For solving one problem: this cost with its rows grouped, and a coarse version."""
+        return self, None
+
+    def presolve(
+        self, a: Array, b: Array, g: Array, stages: list[Stage], max_iter: int
+    ) -> Presolved | None:
+        """See `Backend.presolve`."""
+        return None
+
+
+class Direct[C: Cost](Geometry):
+    """A cost that the backend's kernels take as it is."""
+
+    def __init__(self, cost: C, backend: Backend) -> None:
+        self.cost, self.backend = cost, backend
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.cost.shape
+
+    def average(
+        self, h: Array, values: Array, eps: float, precision: Precision = np.float64
+    ) -> tuple[Array, Array]:
+        return self.backend.average(self.cost, h, values, eps, precision)
+
+    def mean_cost(self, h: Array, eps: float) -> tuple[Array, Array]:
+        return self.backend.mean_cost(self.cost, h, eps)
+
+    def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
+        return self.backend.sweep(self.cost, h, bias, rule, eps, precision)
+
+
+def chunks(rows: Array, width: int) -> Iterator[Array]:
+    """Split rows of `width` entries each into blocks of bounded size."""
+    height = max(1, BLOCK_ENTRIES // max(width, 1))
+    return (rows[start : start + height] for start in range(0, len(rows), height))
+
+
+def evenly(size: int, count: int) -> Array:
+    """At most `count` indices, spread over `range(size)`."""
+    return np.arange(0, size, -(-size // count))

@@ -1,0 +1,48 @@
+"""What stored matrices and point clouds have in common: every pair has a cost."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+
+from gpuot.backends.costs import Array, Dense, Groups, Points
+from gpuot.backends.protocol import Presolved, Stage
+from gpuot.geometry.base import Block, Direct, Entries, chunks
+
+SKETCH_WIDTH = 24  # entries kept for each point
+
+
+def sketch_width(n: int, m: int) -> int:
+    """How many entries a row of the sketch keeps: enough for the columns to get theirs too."""
+    return min(m, SKETCH_WIDTH * max(m, n) // n)
+
+
+class FullGeometry[C: (Dense, Points)](Direct[C]):
+    """A `Direct` geometry over a dense matrix or two point clouds."""
+
+    @abstractmethod
+    def table(self, rows: Array) -> Array:
+        """The costs of some rows as a (problems, rows, columns) float64 array."""
+
+    def blocks(self, rows: Array) -> Iterator[Block]:
+        problems, _, m = self.shape
+        for chosen in chunks(rows, problems * m):
+            costs = self.table(chosen)
+            yield Block(chosen, np.arange(m, like=costs)[None], costs)
+
+    def sketch(self, h: Array, eps: float) -> Entries:
+        drawn = self.backend.sketch(self.cost, h, eps, sketch_width(*self.shape[1:]))
+        return Entries.from_rows(*map(self.backend.to_host, drawn))
+
+    def problem(self, index: int) -> Self:
+        return type(self)(self.cost.problems(slice(index, index + 1)), self.backend)
+
+    @property
+    def groups(self) -> Groups | None:
+        return self.cost.row_groups
+
+    def presolve(
+        self, a: Array, b: Array, g: Array, stages: list[Stage], max_iter: int
+    ) -> Presolved | None:
+        return self.backend.presolve(self.cost, a, b, g, stages, max_iter)

@@ -1,0 +1,114 @@
+"""A cost given by the user's function of two blocks of points."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from gpuot.backends.costs import Array, Dense, Groups
+from gpuot.backends.numpy.backend import ArrayShares, softmin
+from gpuot.backends.protocol import Backend, Precision, Rule, Sweep, folded
+from gpuot.geometry.base import Block, Coarse, Entries, Geometry, chunks, evenly
+from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry
+from gpuot.geometry.full import sketch_width
+from gpuot.geometry.partition import group_count, partition
+
+
+@dataclass
+class FunctionGeometry(Geometry):
+    """Calls the function anew on every pass, a block of rows at a time."""
+
+    function: Callable[[Array, Array], Array]
+    x: Array
+    y: Array
+    backend: Backend
+    row_groups: Groups | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.x), self.x.shape[1], self.y.shape[1]
+
+    @property
+    def T(self) -> "FunctionGeometry":
+        return FunctionGeometry(lambda y, x: self.function(x, y).T, self.y, self.x, self.backend)
+
+    def _costs(self, x: Array, y: Array) -> Array:
+        return np.ascontiguousarray(np.stack(list(map(self.function, x, y))))
+
+    def blocks(self, rows: Array) -> Iterator[Block]:
+        problems, _, m = self.shape
+        for chosen in chunks(rows, problems * m):
+            yield Block(chosen, np.arange(m, like=self.y)[None], self._costs(self.x[:, chosen], self.y))
+
+    def _by_rows(self, reduce: Callable[[Dense], tuple[Array, Array]], axis: int) -> tuple[Array, Array]:
+        parts = [reduce(Dense(block.costs)) for block in self.blocks(np.arange(self.shape[1]))]
+        first, second = (np.concatenate(field, axis) for field in zip(*parts, strict=True))
+        return first, second
+
+    def average(
+        self, h: Array, values: Array, eps: float, precision: Precision = np.float64
+    ) -> tuple[Array, Array]:
+        return self._by_rows(lambda cost: self.backend.average(cost, h, values, eps), axis=1)
+
+    def mean_cost(self, h: Array, eps: float) -> tuple[Array, Array]:
+        return self._by_rows(lambda cost: self.backend.mean_cost(cost, h, eps), axis=1)
+
+    def sketch(self, h: Array, eps: float) -> Entries:
+        width = sketch_width(*self.shape[1:])
+        drawn = self._by_rows(lambda cost: self.backend.sketch(cost, h, eps, width), axis=0)
+        return Entries.from_rows(*map(self.backend.to_host, drawn))
+
+    def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
+        row_softmin = np.empty_like(bias)
+
+        def from_rows(block: Block) -> Array:
+            cost = Dense(block.costs)
+            smallest = row_softmin[:, block.rows] = self.backend.softmin(cost, h, eps)
+            return self.backend.softmin(cost.T, folded(bias[:, block.rows], rule, smallest), eps)
+
+        def from_group(rows: Array) -> Array:
+            merged = np.full_like(h, np.inf)
+            for block in self.blocks(rows):
+                merged = softmin(np.stack([merged, from_rows(block)]), eps, axis=0)[0]
+            return merged
+
+        order, starts = self.row_groups or Groups.runs(np.arange(self.shape[1]), self.shape[1])
+        by_group = np.stack([from_group(rows) for rows in np.split(order, starts[1:-1])], axis=1)
+        column_softmin, shares = softmin(by_group, eps, axis=1)
+        rounding = np.zeros_like(h, shape=len(h))
+        return Sweep(row_softmin, column_softmin, rounding, self.row_groups and ArrayShares(shares))
+
+    def probe(self, rows: Array, columns: Array) -> Array:
+        problems = evenly(self.shape[0], PROBED_PROBLEMS)[:, None]
+        costs = self._costs(self.x[problems, rows], self.y[problems, columns])
+        return self.backend.to_host(costs).reshape(-1, len(columns))
+
+    def problem(self, index: int) -> Self:
+        chosen = slice(index, index + 1)
+        return self if len(self.x) == 1 else replace(self, x=self.x[chosen], y=self.y[chosen])
+
+    @property
+    def groups(self) -> Groups | None:
+        return self.row_groups
+
+    def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
+        (_, n, m), backend = self.shape, self.backend
+        x, y = backend.to_host(self.x[0]), backend.to_host(self.y[0])
+        rows = partition(x, backend.to_host(a[0]), group_count(n, m))
+        columns = partition(y, backend.to_host(b[0]), group_count(m, n))
+        # Medoids, not centres: the function may make sense only at the points themselves.
+        x_coarse = self.x[:, rows.medoids(x)]
+        coarse = replace(self, x=x_coarse, y=self.y[:, columns.medoids(y)]).tabulated()
+        grouped = replace(self, row_groups=rows.groups)
+        if not np.isfinite(coarse.cost.matrix).all():  # the coarse problem could be infeasible
+            return grouped, None
+        weights = backend.asarray(rows.weights[None]), backend.asarray(columns.weights[None])
+        return grouped, Coarse(coarse, *weights, replace(self, x=x_coarse).T)
+
+    def tabulated(self) -> DenseGeometry:
+        """The same cost, worked out once and stored."""
+        table = np.empty_like(self.x, shape=self.shape, order="C")
+        for block in self.blocks(np.arange(self.shape[1])):
+            table[:, block.rows] = block.costs
+        return DenseGeometry(Dense(table), self.backend)

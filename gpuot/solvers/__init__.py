@@ -1,0 +1,1 @@
+"""Solvers, written against geometries and never against a particular backend."""

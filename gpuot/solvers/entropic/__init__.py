@@ -1,0 +1,1 @@
+"""Entropic transport: generalised Sinkhorn, and what can be done with its plan."""

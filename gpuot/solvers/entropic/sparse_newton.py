@@ -1,0 +1,56 @@
+"""Newton's step with every row as its own group, on a sparse sketch of the plan. On the host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuot.backends.costs import Array
+from gpuot.backends.protocol import Backend, Shares
+from gpuot.geometry.base import Entries
+from gpuot.solvers.entropic.newton import Newton, Solve
+from gpuot.solvers.entropic.problem import TINY, Iterate
+from gpuot.solvers.laplacian import laplacian_solver
+
+
+@dataclass(frozen=True)
+class SparseShares:
+    """`Shares` of one problem, as a list of entries."""
+
+    entries: Entries
+    shape: tuple[int, int]
+    backend: Backend
+
+    def collect(self, by_column: Array) -> Array:
+        """`shares @ by_column`."""
+        rows, columns, values = self.entries
+        terms = values * self.backend.to_host(by_column)[0, columns]
+        return self.backend.asarray(np.bincount(rows, terms, self.shape[0])[None])
+
+    def spread(self, by_group: Array) -> Array:
+        """`shares.T @ by_group`."""
+        rows, columns, values = self.entries
+        transposed = SparseShares(Entries(columns, rows, values), self.shape[::-1], self.backend)
+        return transposed.collect(by_group)
+
+
+class SparseNewton(Newton):
+    """See `Newton`."""
+
+    def shares(self, iterate: Iterate, from_sweep: Shares | None) -> SparseShares:
+        geometry, eps = self.problem.geometry, self.eps
+        rows, columns, values = geometry.sketch(self.problem.target.fold(iterate.g, eps), eps)
+        _, n, m = geometry.shape
+        values = values * geometry.backend.to_host(iterate.sent)[0, rows]
+        values /= np.maximum(np.bincount(columns, values, m), TINY)[columns]
+        return SparseShares(Entries(rows, columns, values), (n, m), geometry.backend)
+
+    def group_sums(self, by_row: Array) -> Array:
+        return by_row
+
+    def solver(self, shares: SparseShares, coupled: Array, grounded: Array) -> Solve:
+        # The links between rows would be far denser than the graph of rows and columns.
+        (rows, columns, values), (n, m), backend = shares.entries, shares.shape, shares.backend
+        weights = values * backend.to_host(coupled)[0, columns]
+        ground = np.append(backend.to_host(grounded)[0], np.full(m, 1e-30))
+        solve = laplacian_solver(rows, n + columns, weights, ground)
+        return lambda right: backend.asarray(solve(np.pad(backend.to_host(right)[0], (0, m)))[None, :n])
