@@ -113,6 +113,9 @@ class Backend(Protocol):
     def to_host(self, array: Array) -> Array:
         """The array in host memory."""
 
+    def free_bytes(self) -> int:
+        """The memory that is available for this backend's arrays."""
+
     def softmin(self, cost: Cost, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         """`-eps log sum_j exp((h_j - C_ij) / eps)` for each row."""
 

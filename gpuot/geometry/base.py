@@ -17,7 +17,7 @@ class Block(NamedTuple):
     """Some rows of a cost. Pairs that are not listed, or cost `inf`, are forbidden."""
 
     rows: Array
-    columns: Array  # (rows or 1, width)
+    columns: Array | None  # (rows, width), or None for all in order
     costs: Array  # (problems, rows, width), float64
 
 
@@ -89,6 +89,14 @@ class Geometry(ABC):
         """`-eps log sum_j exp((h_j - C_ij) / eps)` for each row."""
         return self.average(h, np.empty_like(h, shape=(1, h.shape[1], 0)), eps, precision)[0]
 
+    def mean(self, a: Array, b: Array) -> Array:
+        """`a @ C @ b` for weights that sum to one. It may be `inf` if any pair is forbidden."""
+        total = np.zeros_like(a, shape=len(a))
+        for rows, _, costs in self.blocks(np.arange(self.shape[1])):
+            weights = a[:, rows, None] * b[:, None]
+            total += (weights * np.where(weights > 0, costs, 0.0)).sum(axis=(1, 2))
+        return total
+
     # The rest only makes a solve faster, so a geometry need not have it.
 
     def problem(self, index: int) -> Self:
@@ -103,6 +111,10 @@ class Geometry(ABC):
     def prepare(self, a: Array, b: Array) -> tuple["Geometry", Coarse | None]:
         """For solving one problem: this cost with its rows grouped, and a coarse version."""
         return self, None
+
+    def for_products(self, a: Array, b: Array) -> "Geometry":
+        """This cost, arranged so that products with a plan are fast."""
+        return self
 
     def presolve(
         self, a: Array, b: Array, g: Array, stages: list[Stage], max_iter: int

@@ -12,6 +12,7 @@ from gpuot.geometry.dense import PROBED_PROBLEMS
 from gpuot.geometry.full import FullGeometry
 from gpuot.geometry.partition import group_count, partition
 
+SORTED_FROM_POINTS = 2000
 CACHED_FROM_AXES = 24  # below this, working a cost out is about as fast as reading it
 
 
@@ -26,11 +27,23 @@ class CloudGeometry(FullGeometry[Points]):
         cost = self.cost
         return self.backend.tabulate(Points(cost.x[:, rows], cost.y, cost.norm, cost.power), np.float64)
 
+    def mean(self, a: Array, b: Array) -> Array:
+        if not self.cost.quadratic:
+            return super().mean(a, b)
+        centre = (self.cost.y * b[:, :, None]).sum(axis=1, keepdims=True)
+        from_x, from_y = (np.square(side - centre).sum(axis=2) for side in (self.cost.x, self.cost.y))
+        return np.add((a * from_x).sum(axis=1), (b * from_y).sum(axis=1))
+
     def probe(self, rows: Array, columns: Array) -> Array:
         cost, problems = self.cost, evenly(self.shape[0], PROBED_PROBLEMS)[:, None]
         x, y = map(self.backend.to_host, (cost.x[problems, rows], cost.y[problems, columns]))
         costs = load_backend("numpy").tabulate(Points(x, y, cost.norm, cost.power), np.float64)
         return costs.reshape(-1, len(columns))
+
+    def for_products(self, a: Array, b: Array) -> Geometry:
+        problems, n, m = self.shape
+        worth_sorting = problems == 1 and self.cost.quadratic and min(n, m) >= SORTED_FROM_POINTS
+        return self.prepare(a[:1], b[:1])[0] if worth_sorting else self
 
     def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
         (_, n, m), backend, cost = self.shape, self.backend, self.cost

@@ -27,9 +27,7 @@ class FullGeometry[C: (Dense, Points)](Direct[C]):
 
     def blocks(self, rows: Array) -> Iterator[Block]:
         problems, _, m = self.shape
-        for chosen in chunks(rows, problems * m):
-            costs = self.table(chosen)
-            yield Block(chosen, np.arange(m, like=costs)[None], costs)
+        return (Block(chosen, None, self.table(chosen)) for chosen in chunks(rows, problems * m))
 
     def sketch(self, h: Array, eps: float) -> Entries:
         drawn = self.backend.sketch(self.cost, h, eps, sketch_width(*self.shape[1:]))

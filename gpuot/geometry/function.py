@@ -39,7 +39,7 @@ class FunctionGeometry(Geometry):
     def blocks(self, rows: Array) -> Iterator[Block]:
         problems, _, m = self.shape
         for chosen in chunks(rows, problems * m):
-            yield Block(chosen, np.arange(m, like=self.y)[None], self._costs(self.x[:, chosen], self.y))
+            yield Block(chosen, None, self._costs(self.x[:, chosen], self.y))
 
     def _by_rows(self, reduce: Callable[[Dense], tuple[Array, Array]], axis: int) -> tuple[Array, Array]:
         parts = [reduce(Dense(block.costs)) for block in self.blocks(np.arange(self.shape[1]))]

@@ -25,6 +25,9 @@ class SparseGeometry(Direct[Sparse]):
         kept = shares > NEGLIGIBLE_SHARE
         return Entries(rows[kept], columns[kept], shares[kept])
 
+    def mean(self, a: Array, b: Array) -> Array:
+        return np.full_like(a, np.inf, shape=len(a))
+
     def blocks(self, rows: Array) -> Iterator[Block]:
         starts, columns, costs = self.cost.by_row
         lengths = np.diff(self.backend.to_host(starts))[rows]

@@ -45,3 +45,7 @@ class Monitor:
     def branch(self) -> "Monitor":
         """A monitor for one problem of a batch: its own count from here, and the same history."""
         return replace(self)
+
+    def join(self) -> None:
+        """Go on from the end of the longest branch."""
+        self.used = len(self.history)

@@ -9,6 +9,7 @@ from gpuot.backends.numba.panels import negligible
 from gpuot.backends.numba.shares import ReceivedShares, column_sums
 from gpuot.backends.numba.simd import aligned, padded
 from gpuot.backends.numba.sparse import reduce_sparse
+from gpuot.backends.host import HostBackend
 from gpuot.backends.protocol import History, Precision, Presolved, Rule, Stage, Sweep, folded
 
 RUN_LENGTH = 32  # rows to a unit of work, where the cost has no groups
@@ -36,17 +37,10 @@ def _reduce(layout: Layout, groups: Groups, values: Array, entropies: Array) -> 
     return log_sums, averages
 
 
-class NumbaBackend:
+class NumbaBackend(HostBackend):
     """See `gpuot.backends.protocol.Backend` for what each method means."""
 
     name = "numba"
-    steps_per_read = 1
-
-    def asarray(self, array: Array) -> Array:
-        return array
-
-    def to_host(self, array: Array) -> Array:
-        return array
 
     def softmin(self, cost: Cost, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         return self.average(cost, h, np.empty((1, h.shape[1], 0)), eps, precision)[0]

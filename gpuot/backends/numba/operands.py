@@ -88,18 +88,17 @@ def _stored(cost: Dense, bias: Array, scale: float, precision: Precision) -> Ope
 
 
 def _distance(cost: Points, bias: Array, scale: float, precision: Precision) -> Operand:
-    x, y = cost.x, cost.y
-    magnitude = _spread(bias)
-    if scale != 1 or precision is np.float32:
-        stretch = scale ** (1 / cost.power)
+    x, y, magnitude = cost.x, cost.y, _spread(bias)
+    if precision is np.float32:
         centre = y.mean(axis=1, keepdims=True)
-        x, y = (x - centre) * stretch, (y - centre) * stretch
+        x, y = x - centre, y - centre
+        diameter = 2 * max(np.linalg.norm(side, cost.norm, axis=2).max() for side in (x, y)) or 1.0
+        x, y, scale = x / diameter, y / diameter, scale * diameter**cost.power
         # Rounding a coordinate moves the cost by its slope, or by a root of it below power one.
-        radius = max(np.linalg.norm(side, cost.norm, axis=2).max() for side in (x, y))
-        unit = float(np.finfo(precision).epsneg)
-        magnitude += max(cost.power * (2 * radius) ** cost.power, (unit * radius) ** cost.power / unit)
+        magnitude += scale * max(cost.power / 2, 2.0 ** (24 - 25 * cost.power))
     tiles, bias = _tiled(y, precision, precision), pad(bias, -np.inf, precision, precision)
-    return Distance(np.array(x, order="C"), tiles, bias, cost.norm, cost.power / cost.norm, magnitude)
+    exponent = cost.power / cost.norm
+    return Distance(np.array(x, order="C"), tiles, bias, float(scale), cost.norm, exponent, magnitude)
 
 
 def lay_out(cost: Full, bias: Array, scale: float, precision: Precision, framed: bool = True) -> Layout:

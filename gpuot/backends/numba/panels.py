@@ -167,11 +167,12 @@ class StoredColumns(NamedTuple):
 
 
 class Distance(NamedTuple):
-    """Any power of a distance, from differences. The scale is already in the coordinates."""
+    """Any power of a distance, from differences."""
 
     x: Array
     y: Array  # (problems, tiles, axes, lanes)
     bias: Array
+    scale: float
     norm: int
     exponent: float  # of the sum over the axes
     magnitude: Array
@@ -180,7 +181,7 @@ class Distance(NamedTuple):
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
         x, y = self.x[_shared(self.x, problem)], self.y[_shared(self.y, problem)]
-        points, like, exponent = work.points, work.panel, self.exponent
+        points, like, scale, exponent = work.points, work.panel, self.scale, self.exponent
         for axis in range(len(points)):
             for row in range(PANEL_ROWS):
                 points[axis, row] = x[four[row], axis]
@@ -202,7 +203,8 @@ class Distance(NamedTuple):
                 s2, s3 = _power(s2, exponent, like), _power(s3, exponent, like)
             at = tile * lanes(like)
             bias = load(self.bias, (problem, at), like)
-            tops = _emit(work, at, (bias - s0, bias - s1, bias - s2, bias - s3), tops)
+            values = bias - scale * s0, bias - scale * s1, bias - scale * s2, bias - scale * s3
+            tops = _emit(work, at, values, tops)
         _close(work, tops)
 
 

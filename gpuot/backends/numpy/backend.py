@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuot.backends.costs import Array, Compressed, Cost, Dense, Full, Points, Sparse
+from gpuot.backends.host import HostBackend
 from gpuot.backends.protocol import (
     ANDERSON_RIDGE,
     History,
@@ -96,17 +97,10 @@ def _reduce(
     return np.concatenate(softmins, axis=1), np.concatenate(means, axis=1)
 
 
-class NumpyBackend:
+class NumpyBackend(HostBackend):
     """See `gpuot.backends.protocol.Backend` for what each method means."""
 
     name = "numpy"
-    steps_per_read = 1
-
-    def asarray(self, array: Array) -> Array:
-        return array
-
-    def to_host(self, array: Array) -> Array:
-        return array
 
     def softmin(self, cost: Cost, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         return self.average(cost, h, np.empty((1, h.shape[1], 0)), eps)[0]

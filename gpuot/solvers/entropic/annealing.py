@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,26 +11,38 @@ from gpuot.backends.protocol import Precision
 from gpuot.geometry.gibbs import GibbsKernel
 from gpuot.solvers.driver import Monitor
 from gpuot.solvers.entropic.newton import Newton
-from gpuot.solvers.entropic.problem import Iterate, Problem
+from gpuot.solvers.entropic.problem import Iterate, Operator, Problem
 from gpuot.solvers.entropic.sinkhorn import Sinkhorn
 from gpuot.solvers.entropic.sparse_newton import SparseNewton
 
-import os
-COOLING = float(os.environ.get("COOL", 4))  # the most that eps falls by in one stage
+COOLING = 5.0  # about what eps is divided by from one stage to the next
 STEPS_PER_STAGE = 100
-PATIENCE = int(os.environ.get("PAT", 10))  # iterations in which the error should fall by STALL
-STALL = float(os.environ.get("STALL", 4))
-STOL = float(os.environ.get("STOL", 3e-2))
-SPOW = float(os.environ.get("SPOW", 0.5))
-PRED = float(os.environ.get("PRED", 1))
+PATIENCE, STALL = 8, 4.0  # the loop has stalled if in so many steps the error falls less than this
 
 
-def schedule(start: float, reg: float, tol: float) -> list[tuple[float, float]]:
-    """Each stage's `eps` and tolerance, from about `start` down to `reg`."""
-    count = math.ceil(math.log(max(start / reg, 1.0), COOLING) - 0.3)
-    levels = [reg * (start / reg) ** (1 - stage / count) for stage in range(count)]
-    # Mass left misplaced costs more iterations to move at every later stage.
-    return [(eps, max(tol, STOL * (reg / eps) ** SPOW * (reg/start)**SPOW)) for eps in levels] + [(reg, tol)]
+class Task(NamedTuple):
+    """What a solve aims at, and the spread of its cost."""
+
+    reg: float
+    tol: float
+    spread: float
+
+    def stages(self, start: float) -> list[tuple[float, float]]:
+        """Each stage's `eps` and tolerance, from about `start` down to `reg`."""
+        ratio = max(start / self.reg, 1.0)
+        count = math.ceil(math.log(ratio, COOLING) - 0.3)
+        # Mass that a stage leaves misplaced takes a later one far more steps to move.
+        rough = max(self.tol, min(self.reg / max(self.spread, self.reg), 0.01))
+        levels = [self.reg * ratio ** (1 - stage / count) for stage in range(count)]
+        return [(eps, rough) for eps in levels] + [(self.reg, self.tol)]
+
+
+def extrapolate(solved: list[tuple[float, Array]], eps: float) -> Array:
+    """The potential at `eps`, from those at larger ones: as `eps` falls it becomes linear in it."""
+    if len(solved) == 1:
+        return solved[0][1]
+    (older_eps, older), (newer_eps, newer) = solved[-2:]
+    return np.add(newer, (newer - older) * ((newer_eps - eps) / (older_eps - newer_eps)))
 
 
 @dataclass
@@ -37,72 +50,63 @@ class Annealer:
     """Solves one problem, or a batch in step, and remembers what each stage taught it."""
 
     problem: Problem
+    task: Task
     monitor: Monitor
-    float32_limit: float  # the largest eps at which float32 keeps the value's digits
     shared_kernel: bool = False
     sparse: bool = field(default=False, init=False)
     float32_noise: float = field(default=0.0, init=False)  # its rounding, times eps
 
-    def anneal(self, g: Array, stages: list[tuple[float, float]], last_steps: int) -> Iterate:
-        """Go through the stages. Whatever the budget, the iterate returned is the last stage's."""
+    def anneal(self, g: Array, start: float, last_steps: int) -> Iterate:
+        """Go from `start` to `reg`. Whatever the budget, the iterate returned is one at `reg`."""
+        *stages, (reg, tol) = self.task.stages(start)
         solved: list[tuple[float, Array]] = []
-        for eps, tol in stages[:-1]:
+        for eps, rough in stages:
             if self.monitor.left > 1:
+                guess = extrapolate(solved, eps) if solved else g
                 steps = min(STEPS_PER_STAGE, self.monitor.left - 1)
-                g = self.stage(_predict(solved, g, eps), eps, tol, steps).plain
-                solved = [*solved[-1:], (eps, g)]
-        eps, tol = stages[-1]
-        return self.stage(_predict(solved, g, eps), eps, tol, last_steps)
+                solved = [*solved[-1:], (eps, self._stage(guess, eps, rough, steps).plain)]
+        return self._stage(extrapolate(solved, reg) if solved else g, reg, tol, last_steps)
 
-    def stage(self, g: Array, eps: float, tol: float, steps: int) -> Iterate:
+    def _stage(self, g: Array, eps: float, tol: float, steps: int) -> Iterate:
         """Iterate at one `eps` until `tol` is met, rounding forbids it, or the steps run out."""
-        problem, monitor = self.problem, self.monitor
-        operator = GibbsKernel.build(problem.geometry, eps) if self.shared_kernel else problem.geometry
-        loop = Sinkhorn(problem, operator, eps, tol, self._precision(eps), self._newton(eps))
-        between_reads, errors = problem.geometry.backend.steps_per_read, []
-        last = monitor.used + min(steps, monitor.left)
-        iterates = loop.run(g)
+        monitor, backend = self.monitor, self.problem.geometry.backend
+        newton = self._newton(eps)
+        loop = Sinkhorn(self.problem, self._operator(eps), eps, tol, self._precision(eps, newton), newton)
+        iterates, last = loop.run(g), monitor.used + min(steps, monitor.left)
+        errors: list[float] = []
         while True:
-            unread = [next(iterates) for _ in range(min(between_reads, last - monitor.used))]
-            worst = [np.stack([it.error.max(), it.rounding.max()]) for it in unread]
-            for error, rounding in problem.geometry.backend.to_host(np.stack(worst)).tolist():
-                monitor.record(eps, error)
-                errors.append(error)
-            best = unread[-1]
-            if error <= tol:
-                return best
-            if loop.precision is np.float32 and not error > 4 * rounding + (rounding > tol) * 3 * tol:
-                self.float32_noise, loop.precision = rounding * eps, np.float64
-                if not rounding < 0.01:  # what float32 did cannot be trusted even as a start
-                    self.float32_noise, iterates = math.inf, loop.run(g)
-                    last += monitor.used == last
-                errors.clear()
-            elif len(errors) > PATIENCE and error * STALL > errors[-1 - PATIENCE]:
-                if error < 4 * rounding:
-                    return best
-                if not self.sparse and self._may_go_sparse():
-                    self.sparse = True
-                    loop.newton = self._newton(eps)
-            if monitor.used >= last:
-                return best
+            unread = [next(iterates) for _ in range(min(backend.steps_per_read, last - monitor.used))]
+            worst = np.stack([(it.error, it.rounding) for it in unread]).max(axis=2)
+            read_errors, roundings = backend.to_host(worst).T.tolist()
+            error, rounding, rough = read_errors[-1], roundings[-1], loop.precision is np.float32
+            if rough and not (rounding < 0.01 and error < math.inf):
+                # What float32 did is no good even as a start.
+                self.float32_noise, loop.precision, iterates = math.inf, np.float64, loop.run(g)
+                continue
+            for read in read_errors:
+                monitor.record(eps, read)
+            errors += read_errors
+            stalled = len(errors) > PATIENCE and not error * STALL < errors[-1 - PATIENCE]
+            hopeless = stalled and not rough and not 4 * rounding < error < math.inf
+            if error <= tol or monitor.used >= last or hopeless:
+                return unread[-1]
+            if rough and (stalled or error < 4 * rounding + 3 * tol * (2 * rounding > tol)):
+                self.float32_noise, loop.precision, errors = rounding * eps, np.float64, []
+            if stalled and loop.newton is not None and not loop.newton.exact:
+                self.sparse = True
+                loop.newton = self._newton(eps)
 
-    def _precision(self, eps: float) -> Precision:
-        fits = 1e-30 < eps < min(self.float32_limit, 1e30) and self.float32_noise < 1e-3 * eps
-        return np.float32 if fits and not self.sparse else np.float64
+    def _operator(self, eps: float) -> Operator:
+        geometry = self.problem.geometry
+        return GibbsKernel.build(geometry, eps) if self.shared_kernel else geometry
 
     def _newton(self, eps: float) -> Newton | None:
         if self.problem.size > 1:
             return None
         return (SparseNewton if self.sparse else Newton)(self.problem, eps)
 
-    def _may_go_sparse(self) -> bool:
-        geometry = self.problem.geometry
-        return self.problem.size == 1 and (geometry.groups is None or geometry.groups.size < geometry.shape[1])
-
-
-def _predict(solved: list[tuple[float, Array]], g: Array, eps: float) -> Array:
-    """As `eps` falls the potential becomes linear in it, so follow the last two stages' line."""
-    if len(solved) < 2:
-        return g
-    (older_eps, older), (newer_eps, newer) = solved
-    return np.add(newer, PRED * (newer - older) * ((newer_eps - eps) / (older_eps - newer_eps)))
+    def _precision(self, eps: float, newton: Newton | None) -> Precision:
+        # Where eps dwarfs the cost, a rounding error of a share of eps would swamp the value.
+        in_range = 1e-30 < eps < min(10 * self.task.spread, 1e30) and self.float32_noise < 1e-3 * eps
+        sweeps_dominate = newton is None or not newton.exact
+        return np.float32 if in_range and sweeps_dominate else np.float64

@@ -7,11 +7,32 @@ All arrays are (problems, points). A side with weights `w` that answers the othe
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.backends.protocol import Rule
+
+
+class Response(NamedTuple):
+    """The slope of an update, and how far the softmin can move, in `eps`, before it is clipped."""
+
+    slope: Array
+    room: tuple[Array, Array] | None = None
+
+    @classmethod
+    def clipped(cls, down: Array, up: Array) -> Self:
+        """The response of a potential that follows its softmin between two limits."""
+        return cls(np.where((down < 0) & (up > 0), 1.0, 0.0), (down, up))
+
+    def pin(self, move: Array, offset: Array) -> tuple[Self, Array]:
+        """Hold each point that `move` would take past a limit at that limit, as its `offset`."""
+        if self.room is None:
+            return self, offset
+        allowed = np.clip(move, *self.room)
+        stopped = (self.slope > 0) & (allowed != move)
+        return self._replace(slope=self.slope * ~stopped), np.where(stopped, allowed, offset)
 
 
 class Marginal(ABC):
@@ -36,11 +57,11 @@ class Marginal(ABC):
         """`update` in the form that kernels run, if it has one."""
         return None
 
-    def slope(self, softmin: Array, weights: Array, eps: float) -> Array | float:
-        """The derivative of each point's update in its own softmin. It only shapes a step."""
+    def linearise(self, softmin: Array, weights: Array, eps: float) -> Response:
+        """How each point's update follows its own softmin. It only shapes a step."""
         step = 1e-2 * eps
         rise = self.update(softmin + step, weights, eps) - self.update(softmin - step, weights, eps)
-        return np.clip(rise / (2 * step), 0.0, 1.0)
+        return Response(np.clip(rise / (2 * step), 0.0, 1.0))
 
     def dual(self, potential: Array, marginal: Array, weights: Array) -> Array:
         """This side's term of the dual objective, at an update and the marginal it gives."""
@@ -70,11 +91,11 @@ class Pointwise(BuiltIn):
     def update(self, softmin: Array, weights: Array, eps: float) -> Array:
         return self.rule(eps)(softmin)
 
-    def slope(self, softmin: Array, weights: Array, eps: float) -> Array | float:
+    def linearise(self, softmin: Array, weights: Array, eps: float) -> Response:
         slope, low, high = self.rule(eps)
         if high == math.inf:
-            return slope
-        return np.where((low < softmin) & (softmin < high), slope, 0.0)
+            return Response(np.full_like(softmin, slope))
+        return Response.clipped((low - softmin) / eps, (high - softmin) / eps)
 
 
 @dataclass(frozen=True)
@@ -143,8 +164,9 @@ class Partial(BuiltIn):
     def update(self, softmin: Array, weights: Array, eps: float) -> Array:
         return np.minimum(softmin, self._level(softmin, weights, eps))
 
-    def slope(self, softmin: Array, weights: Array, eps: float) -> Array | float:
-        return np.where(softmin < self._level(softmin, weights, eps), 1.0, 0.0)
+    def linearise(self, softmin: Array, weights: Array, eps: float) -> Response:
+        room = (self._level(softmin, weights, eps) - softmin) / eps
+        return Response.clipped(np.full_like(room, -np.inf), room)
 
     def conjugate(self, potential: Array, weights: Array) -> Array:
         ordered, weights, before, last = self._fill(potential, weights)

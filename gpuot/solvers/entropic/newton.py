@@ -21,6 +21,7 @@ type Solve = Callable[[Array], Array]
 
 LEAST_DAMPING = 1e-13
 LEAST_SLOPE = 1e-12
+MOST_PINNING_ROUNDS = 6
 
 
 class Newton:
@@ -48,36 +49,71 @@ class Newton:
         matrix[:, diagonal, diagonal] = grounded - matrix.sum(axis=2)
         return lambda right: self.problem.geometry.backend.solve(matrix, right)
 
-    def step(self, iterate: Iterate, from_sweep: Shares | None, damping: Array) -> Array:
-        """The next column potential. `damping` runs from 0 (Newton) past 1 (plain Sinkhorn)."""
-        source, target, eps = self.problem.source, self.problem.target, self.eps
+    @property
+    def exact(self) -> bool:
+        """Whether every row is its own group."""
+        groups = self.problem.geometry.groups
+        return groups is not None and groups.size == len(groups.order)
+
+    def step(self, iterate: Iterate, from_sweep: Shares | None, reach: Array) -> Array:
+        """The next column potential. No group moves by more than `reach` times `eps`."""
         shares = self.shares(iterate, from_sweep)
         if shares is None:
             return iterate.plain
         unit = np.maximum(iterate.sent.sum(axis=1, keepdims=True), TINY)
         sent, wanted = iterate.sent / unit, iterate.wanted / unit
         group_mass = self.group_sums(sent)
-        right = shares.collect(wanted - iterate.received / unit)
-        grounded = np.maximum(damping, LEAST_DAMPING)[:, None] * group_mass + 1e-30
+        demand = shares.collect(wanted - iterate.received / unit)
         if self.problem.balanced:
-            right = right - group_mass * right.sum(axis=1, keepdims=True)
-            coupled, loose = wanted, None
+            demand -= group_mass * demand.sum(axis=1, keepdims=True)  # nothing but rounding
+        # By the maximum principle this damping bounds the step, and it fades with the error.
+        grounded = np.abs(demand) / reach[:, None] + LEAST_DAMPING * group_mass + 1e-30
+        if self.problem.balanced:
+            shift = self.solver(shares, wanted, grounded)(demand)
         else:
-            # A point whose potential follows its softmin only in part lets mass leak.
-            row_slope = source.marginal.slope(iterate.row_softmin, source.weights, eps)
-            stiff = self.group_sums(sent * row_slope) / np.maximum(group_mass, TINY)
-            coupled = wanted * target.marginal.slope(iterate.column_softmin, target.weights, eps)
-            loose = shares.collect(wanted - coupled)
-            grounded += loose + group_mass * (1 / np.maximum(stiff, LEAST_SLOPE) - 1)
+            shift = self._soft_shift(iterate, shares, sent, wanted, demand, grounded)
+        moved = iterate.column_softmin + self.eps * shares.spread(shift)
+        return self.problem.target.update(moved, self.eps)
 
-        solve = self.solver(shares, coupled, grounded)
-        shift = solve(right)
-        if loose is not None and isinstance(target.marginal, Partial):
-            # The total is fixed, so what leaks from one group reaches the others: a rank-one term.
-            response = solve(loose)
-            spare = np.maximum((loose * (1 - response)).sum(axis=1, keepdims=True), 1e-30)
-            shift = shift + response * (loose * shift).sum(axis=1, keepdims=True) / spare
-        return target.update(iterate.column_softmin + eps * shares.spread(shift), eps)
+    def _soft_shift(
+        self, iterate: Iterate, shares: Shares, sent: Array, wanted: Array, demand: Array, damping: Array
+    ) -> Array:
+        """The step where potentials follow their softmin only in part, which lets mass leak."""
+        source, target, eps = self.problem.source, self.problem.target, self.eps
+        rows = source.marginal.linearise(iterate.row_softmin, source.weights, eps)
+        columns = target.marginal.linearise(iterate.column_softmin, target.weights, eps)
+        row_offset, column_offset = np.zeros_like(sent), np.zeros_like(wanted)
+        group_mass = self.group_sums(sent)
+        # A step through a limit would be wasted, so pin each point that meets one and solve again.
+        for _ in range(MOST_PINNING_ROUNDS):
+            row_slope = self.group_sums(sent * rows.slope) / np.maximum(group_mass, TINY)
+            stiffness = group_mass * (1 / np.maximum(row_slope, LEAST_SLOPE) - 1)
+            coupled = wanted * columns.slope
+            leak, pushed = shares.collect(wanted - coupled), wanted * column_offset
+            solve = self.solver(shares, coupled, damping + leak + stiffness)
+            right = demand
+            if self.exact:
+                right = demand + shares.collect(pushed) - stiffness * row_offset
+            shift, level = solve(right), 0.0
+            if isinstance(target.marginal, Partial):
+                # The total is fixed, so the cap on the potential moves too: a rank-one term.
+                response = solve(leak)
+                spare = np.maximum(_total(leak * (1 - response)), 1e-30)
+                level = (_total(leak * shift) - _total(pushed)) / spare
+                shift += level * response
+            if not self.exact:
+                break
+            free = rows.slope.sum() + columns.slope.sum()
+            rows, row_offset = rows.pin(-shift, row_offset)
+            columns, column_offset = columns.pin(shares.spread(shift) - level, column_offset)
+            if rows.slope.sum() + columns.slope.sum() == free:
+                break
+        return shift
+
+
+def _total(array: Array) -> Array:
+    total: Array = array.sum(axis=1, keepdims=True)
+    return total
 
 
 def _group_sums(by_row: Array, groups: Groups, backend: Backend) -> Array:

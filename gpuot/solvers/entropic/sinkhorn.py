@@ -15,13 +15,9 @@ from gpuot.backends.protocol import History, Precision
 from gpuot.solvers.entropic.newton import Newton
 from gpuot.solvers.entropic.problem import TINY, Iterate, Operator, Problem
 
-import os
-DEPTH = int(os.environ.get("DEPTH", 12))
-FIRST_CAUTION = float(os.environ.get("FC", 0.03))
-RETREAT = float(os.environ.get("RETREAT", 0.25))
-UP = float(os.environ.get("UP", 4))
-DOWN = float(os.environ.get("DOWN", 0.25))
-NOAA = int(os.environ.get("NOAA", 0))
+DEPTH = 12  # of Anderson's history
+RETREAT = 0.25  # what is left of a failed leap on the next try
+FIRST_REACH, GROW, SHRINK = 10.0, 3.0, 0.25  # Newton's trust radius, in eps
 
 
 @dataclass
@@ -40,32 +36,36 @@ class Sinkhorn:
         problem, backend, eps = self.problem, self.problem.geometry.backend, self.eps
         trial, shares = problem.evaluate(self.operator, g, eps, self.precision)
         best, kept = trial, np.ones_like(trial.dual, dtype=bool)
-        caution = np.full_like(trial.dual, FIRST_CAUTION)
-        yield best
-
-        history, newton = History.empty(g, DEPTH), self.newton
+        reach = np.full_like(trial.dual, FIRST_REACH)
+        history, precision = History.empty(g, DEPTH), self.precision
         while True:
-            if newton is not self.newton:
-                history, newton = History.empty(g, DEPTH), self.newton
+            yield best
             g = best.plain + RETREAT * (g - best.plain)
             if backend.steps_per_read > 1 or kept.any():
-                step = trial.plain
-                if problem.symmetric:
-                    step = (trial.f + trial.g) / 2
-                elif newton is not None:
-                    step = newton.step(trial, shares, caution * np.minimum(trial.error, 1.0))
-                mass = np.maximum(trial.wanted.sum(axis=1, keepdims=True), TINY)
-                residual = (step - trial.g) / eps * np.sqrt(trial.wanted / mass)
-                if NOAA and (type(newton) is not Newton or problem.geometry.groups.size == problem.geometry.shape[1]) and trial.error[0] > 10.**-NOAA: history.count[:] = 0
-                g = np.where(kept[:, None], backend.extrapolate(history, step, residual), g)
+                g = np.where(kept[:, None], self._leap(trial, shares, reach, history), g)
             history.count[:] *= kept
             del shares  # it is large, and the next sweep makes another
 
-            trial, shares = problem.evaluate(self.operator, g, eps, self.precision)
+            if precision is not self.precision:
+                # The old iterate must not win on its rounding errors.
+                best, precision = best._replace(dual_noise=64 * best.dual_noise), self.precision
+            trial, shares = problem.evaluate(self.operator, g, eps, precision)
             leapt, kept = kept, self._is_better(trial, best)
-            caution = np.where(leapt, np.where(kept, DOWN, UP), 1.0) * caution
+            reach = reach * np.where(leapt, np.where(kept, GROW, SHRINK), 1.0)
             best = trial.where(kept, best)
-            yield best
+
+    def _leap(self, trial: Iterate, shares: Shares | None, reach: Array, history: History) -> Array:
+        if self.problem.symmetric:
+            step = (trial.f + trial.g) / 2
+        elif self.newton is None:
+            step = trial.plain
+        else:
+            step = self.newton.step(trial, shares, reach)
+            if self.newton.exact:  # older steps have nothing to add
+                return step
+        mass = np.maximum(trial.wanted.sum(axis=1, keepdims=True), TINY)
+        residual = (step - trial.g) / self.eps * np.sqrt(trial.wanted / mass)
+        return self.problem.geometry.backend.extrapolate(history, step, residual)
 
     def _is_better(self, trial: Iterate, best: Iterate) -> Array:
         gain, noise = trial.dual - best.dual, trial.dual_noise + best.dual_noise

@@ -1,142 +1,103 @@
-"""Chooses where the Sinkhorn loop starts, and how a batch goes through it."""
+"""Takes a batch through the Sinkhorn loop: together while that pays, then one problem at a time."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from gpuot.backends.costs import Array
 from gpuot.backends.protocol import Stage, Sweep
-from gpuot.geometry.base import Coarse
 from gpuot.geometry.gibbs import GibbsKernel
 from gpuot.geometry.scale import spread
 from gpuot.solvers.driver import Monitor
-from gpuot.solvers.entropic.annealing import COOLING, Annealer, schedule
-from gpuot.solvers.entropic.marginals import KL, TV, Exact
+from gpuot.solvers.entropic.annealing import Annealer, Task
 from gpuot.solvers.entropic.problem import Iterate, Problem
+from gpuot.solvers.entropic.starts import Start, coarse_start, flat_start
 
-import os
-COLD_START = float(os.environ.get("COLD", 1 / 30))  # of the cost's spread: the eps that is easy from a flat potential
-RES = float(os.environ.get("RES", 0.1))
-WARM_STEPS = 30  # before a warm start is given up as a bad one
-SHARED_FROM = 8  # histograms, from which one kernel and matrix products beat one solve each
-SHARED_STEPS = 300
-COARSE_TOL = 3e-3
-COARSE_STEPS = 400
+GUESS_STEPS = 30  # before a warm start is given up as a bad one
+SHARED_FROM = 8  # histograms, from which matrix products with one kernel beat a solve each
+SHARED_STEPS = 200
+COARSE_TOL, COARSE_STEPS = 3e-3, 1000
 
-
-class Task(NamedTuple):
-    """What stays the same for a whole batch."""
-
-    reg: float
-    tol: float
-    spread: float
-
-    def stages(self, start: float) -> list[tuple[float, float]]:
-        """The annealing schedule from `start`."""
-        return schedule(start, self.reg, self.tol)
-
-    def annealer(self, problem: Problem, monitor: Monitor, shared_kernel: bool = False) -> Annealer:
-        """An annealer that leaves float32 alone where `eps` dwarfs the cost."""
-        return Annealer(problem, monitor, 10 * self.spread, shared_kernel)
+type Together = tuple[Iterate, dict[int, Start]]
 
 
-def solve(problem: Problem, reg: float, tol: float, monitor: Monitor, g: Array | None = None) -> Iterate:
-    """Solve a batch, from the column potential `g` if that turns out to be a good start."""
+def solve(
+    problem: Problem, reg: float, tol: float, monitor: Monitor, start: Start | None = None
+) -> Iterate:
+    """Solve a batch. The iterate's `error` says which problems met `tol`."""
     task = Task(reg, tol, spread(problem.geometry, reg))
-    if problem.symmetric and g is None:
-        g = np.zeros_like(problem.target.weights)
-    stages = task.stages(COLD_START * task.spread if g is None else reg)
-    together, starts = _together(problem, task, monitor, g, stages)
+    if problem.symmetric and start is None:
+        start = Start(np.zeros_like(problem.target.weights, order="C"))
+
+    def alone(index: int, start: Start | None) -> Iterate:
+        return _alone(problem.single(index), task, monitor.branch(), start)
+
+    together = _presolved(problem, task, monitor, start) or _shared(problem, task, monitor, start)
     if together is None:
-        alone = [_alone(problem.single(i), task, monitor.branch(), *starts(i)) for i in range(problem.size)]
-        return Iterate._make(map(np.concatenate, zip(*alone, strict=True)))
-
-    unfinished = np.flatnonzero(~(problem.geometry.backend.to_host(together.error) <= tol))
-    if len(unfinished) and monitor.left > 0:
-        together = Iterate._make(field.copy() for field in together)
-        for index in unfinished.tolist():
-            finished = _alone(problem.single(index), task, monitor.branch(), *starts(index))
-            for whole, part in zip(together, finished, strict=True):
-                whole[index] = part[0]
-    return together
-
-
-def _together(problem, task, monitor, g, stages):
-    geometry, (a, b) = problem.geometry, (problem.source.weights, problem.target.weights)
-    start = _flat_start(problem) if g is None else g
-
-    def given(index):
-        return (None, None) if g is None else (g[index : index + 1], None)
-
-    rules = [(problem.source.marginal.rule(eps), problem.target.marginal.rule(eps)) for eps, _ in stages]
-    if None not in rules[0] and monitor.left > 1:
-        table = [Stage(*stage, *pair) for stage, pair in zip(stages, rules, strict=True)]
-        steps = monitor.left - 1 if g is None else min(monitor.left - 1, 3 * WARM_STEPS)
-        presolved = geometry.presolve(a, b, start, table, steps)
-        if presolved is not None:
-            for stage, error in presolved.trace:
-                monitor.record(stages[stage][0], error)
-            sweep = Sweep(presolved.row_softmin, presolved.column_softmin, np.where(presolved.error < np.inf, 0.0, np.inf))
-
-            def reached(index):
-                met = int(presolved.stages_met[index])
-                if met == 0:
-                    return given(index)
-                return presolved.g[index : index + 1], stages[met - 1][0]
-
-            return problem.assess(presolved.g, sweep, task.reg), reached
-    if problem.size >= SHARED_FROM and GibbsKernel.fits(geometry):
-        return task.annealer(problem, monitor, True).anneal(start, stages, SHARED_STEPS), given
-    return None, given
+        parts = [alone(index, start and start.single(index)) for index in range(problem.size)]
+        iterate = Iterate._make(map(np.concatenate, zip(*parts, strict=True)))
+    else:
+        iterate, reached = together
+        unfinished = np.flatnonzero(~(problem.geometry.backend.to_host(iterate.error) <= tol))
+        if len(unfinished) and monitor.left > 0:
+            iterate = Iterate._make(field.copy() for field in iterate)
+            for index in unfinished.tolist():
+                finished = alone(index, reached.get(index) or (start and start.single(index)))
+                for whole, part in zip(iterate, finished, strict=True):
+                    whole[index] = part[0]
+    monitor.join()
+    return iterate
 
 
-def _alone(problem: Problem, task: Task, monitor: Monitor, g: Array | None, eps: float | None) -> Iterate:
-    """Solve one problem, from `g` if given: a solution at `eps`, or a guess if that is None."""
+def _presolved(problem: Problem, task: Task, monitor: Monitor, start: Start | None) -> Together | None:
+    """Small problems, in the backend's own loop, with where each unfinished one got to."""
+    source, target = problem.source, problem.target
+    g, first_eps = start or flat_start(problem, task)
+    stages = []
+    for eps, tol in task.stages(first_eps or task.reg):
+        row_rule, column_rule = source.marginal.rule(eps), target.marginal.rule(eps)
+        if row_rule is None or column_rule is None or monitor.left < 2:
+            return None
+        stages.append(Stage(eps, tol, row_rule, column_rule))
+    presolved = problem.geometry.presolve(source.weights, target.weights, g, stages, monitor.left - 1)
+    if presolved is None:
+        return None
+    for stage, error in presolved.trace[: monitor.left - 1]:
+        monitor.record(stages[stage].eps, error)
+    unknown = np.where(presolved.error < np.inf, 0.0, np.inf)
+    sweep = Sweep(presolved.row_softmin, presolved.column_softmin, unknown)
+    reached = {
+        index: Start(presolved.g[index : index + 1], stages[met - 1].eps)
+        for index, met in enumerate(presolved.stages_met.tolist())
+        if met
+    }
+    return problem.assess(presolved.g, sweep, task.reg), reached
+
+
+def _shared(problem: Problem, task: Task, monitor: Monitor, start: Start | None) -> Together | None:
+    """Many histograms over one cost."""
+    if problem.size < SHARED_FROM or not GibbsKernel.fits(problem.geometry):
+        return None
+    g, eps = start or flat_start(problem, task)
+    annealer = Annealer(problem, task, monitor, shared_kernel=True)
+    return annealer.anneal(g, eps or task.reg, SHARED_STEPS), {}
+
+
+def _alone(problem: Problem, task: Task, monitor: Monitor, start: Start | None) -> Iterate:
     geometry, coarse = problem.geometry.prepare(problem.source.weights, problem.target.weights)
     problem = replace(problem, geometry=geometry)
-    if g is not None and eps is None:
-        warm = task.annealer(problem, monitor).stage(g, task.reg, task.tol, WARM_STEPS)
-        error = float(warm.error[0])
+    if start is not None and start.eps is None:
+        guessed = Annealer(problem, task, monitor).anneal(start.g, task.reg, GUESS_STEPS)
+        error, rounding = float(guessed.error[0]), float(guessed.rounding[0])
         if error <= task.tol or monitor.left <= 0:
-            return warm
-        g = None
+            return guessed
+        nearly = error < 1e-4 and rounding < task.tol
+        start = Start(guessed.g, task.reg) if nearly else None
     problem = replace(problem, symmetric=False)
-    if g is None or eps is None:
-        if coarse is not None and problem.built_in:
-            g, eps = _coarse_start(problem, task, coarse)
-        else:
-            g, eps = _flat_start(problem), COLD_START * task.spread
-    return task.annealer(problem, monitor).anneal(g, task.stages(eps), monitor.left)
+    if start is None:
+        use_coarse = coarse is not None and problem.built_in
+        start = coarse_start(problem, task, coarse, _roughly) if use_coarse else flat_start(problem, task)
+    return Annealer(problem, task, monitor).anneal(start.g, start.eps or task.reg, monitor.left)
 
 
-def _flat_start(problem: Problem) -> Array:
-    """The constant potential at which two soft marginals of unequal mass would agree."""
-    source, target = problem.source, problem.target
-    g = np.zeros_like(target.weights)
-    soft = [side.marginal for side in (source, target) if isinstance(side.marginal, KL | TV)]
-    if not soft or not problem.built_in:
-        return g
-    imbalance = np.log(source.weights.sum(axis=1) / target.weights.sum(axis=1))[:, None]
-    if isinstance(soft[0], KL):
-        return np.add(g, imbalance / sum(1 / marginal.rho for marginal in soft))
-    sign = np.where(np.abs(imbalance) > 1e-12, np.sign(imbalance), 0.0)
-    return np.add(g, sign * min(marginal.rho for marginal in soft))
-
-
-def _coarse_start(problem: Problem, task: Task, coarse: Coarse) -> tuple[Array, float]:
-    """A potential from the coarse problem, and the least `eps` at which it is a good one."""
-    small, backend = problem.on(coarse.geometry, coarse.a, coarse.b), problem.geometry.backend
-    eps = max(task.reg, task.spread / 100)
-    solved = solve(small, eps, COARSE_TOL, Monitor(COARSE_STEPS))
-    if task.reg < task.spread / 20:
-        # Below the gap between a row's best few columns, a coarse plan says nothing new.
-        (block,) = coarse.geometry.blocks(np.arange(coarse.a.shape[1]))
-        prices = backend.to_host(block.costs[0] - solved.plain)
-        best = np.partition(prices, (0, min(3, prices.shape[1] - 1)), axis=1)[:, :4]
-        finest = max(task.reg, RES * float(np.median(best[:, -1] - best[:, 0])))
-        if not eps / 1.5 < finest < eps * 1.5 or finest == task.reg != eps:
-            eps = finest
-            solved = solve(small, eps, COARSE_TOL, Monitor(COARSE_STEPS), solved.plain)
-    softmin = coarse.bridge.softmin(small.source.fold(solved.f, eps), eps)
-    return problem.target.update(softmin, eps), eps
+def _roughly(problem: Problem, eps: float, start: Start | None) -> Iterate:
+    return solve(problem, eps, COARSE_TOL, Monitor(COARSE_STEPS), start)

@@ -44,6 +44,10 @@ class SparseNewton(Newton):
         values /= np.maximum(np.bincount(columns, values, m), TINY)[columns]
         return SparseShares(Entries(rows, columns, values), (n, m), geometry.backend)
 
+    @property
+    def exact(self) -> bool:
+        return True
+
     def group_sums(self, by_row: Array) -> Array:
         return by_row
 

@@ -1,0 +1,122 @@
+"""A user's point clouds and metric as a geometry."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuot.api.inputs import as_finite, as_numbers, batch_size, first, positive
+from gpuot.api.matrices import LARGEST_COST, Given, check_costs
+from gpuot.backends.costs import Array, Points
+from gpuot.backends.protocol import Backend
+from gpuot.geometry.base import CACHE_BYTES, Geometry
+from gpuot.geometry.cloud import CloudGeometry
+from gpuot.geometry.function import FunctionGeometry
+
+type Metric = str | float | Callable[[Array, Array], ArrayLike]
+
+# The norm and the power. The cosine distance is half a squared distance between unit vectors.
+NAMED_METRICS = {"sqeuclidean": (2, 2.0), "euclidean": (2, 1.0), "cityblock": (1, 1.0), "cosine": (2, 2.0)}
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """One side's points."""
+
+    name: str
+    points: Array  # (problems or 1, n, d), float64, ours
+    shape: tuple[int, ...]  # as given
+    single: bool  # given in float32
+
+    @classmethod
+    def read(cls, value: Any, name: str, backend: Backend) -> Self:
+        """Points of shape (n,), (n, d) or (batch, n, d)."""
+        given = as_finite(value, name)
+        if given.ndim not in (1, 2, 3) or not given.size:
+            raise ValueError(
+                f"{name} has shape {given.shape}, but it needs (n,), (n, d) or (batch, n, d), not empty"
+            )
+        points = np.array(given[:, None] if given.ndim == 1 else given, np.float64, order="C", ndmin=3)
+        return cls(name, backend.asarray(points), given.shape, given.dtype == np.float32)
+
+    @property
+    def batch(self) -> int | None:
+        """The length of the batch axis, if it has one."""
+        return self.shape[0] if len(self.shape) == 3 else None
+
+
+@dataclass(frozen=True)
+class Clouds:
+    """Two clouds and the metric between them."""
+
+    source: Cloud
+    target: Cloud
+    metric: Metric
+    backend: Backend
+
+    def read(self, *, cached: bool = True) -> Given:
+        """The cost. With `cached`, a function's costs are stored if they fit the budget."""
+        source, target = self.source, self.target
+        if source.points.shape[2] != target.points.shape[2]:
+            raise ValueError(
+                f"{source.name} has shape {source.shape} and {target.name} has shape {target.shape}: "
+                "their points differ in dimension"
+            )
+        batch = batch_size(**{source.name: source.batch, target.name: target.batch})
+        x, y = (self._placed(cloud, batch or 1) for cloud in (source, target))
+        geometry: Geometry
+        forbids = False
+        if callable(self.metric):
+            geometry = FunctionGeometry(_checked(self.metric), x, y, self.backend)
+            if cached and math.prod(geometry.shape) * 8 <= CACHE_BYTES:
+                geometry = geometry.tabulated()
+                forbids = bool(geometry.cost.matrix.max() == np.inf)
+        else:
+            norm, power = _norm_and_power(self.metric)
+            _check_range(x, y, power)
+            geometry = CloudGeometry(Points(x, y, norm, power), self.backend)
+        return Given(geometry, batch, source.single and target.single, forbids)
+
+    def _placed(self, cloud: Cloud, problems: int) -> Array:
+        points = cloud.points
+        if isinstance(self.metric, str) and self.metric == "cosine":
+            largest = np.abs(points).max(axis=2, keepdims=True)
+            if not largest.all():
+                at = first((largest == 0).reshape(cloud.shape[:-1] or cloud.shape))
+                raise ValueError(f"{cloud.name}{at} is zero, so it has no cosine distance to anything")
+            points = points / largest
+            points /= np.sqrt(2 * np.square(points).sum(axis=2, keepdims=True))
+        return points if len(points) == problems else np.repeat(points, problems, axis=0)
+
+
+def _norm_and_power(metric: object) -> tuple[int, float]:
+    if not isinstance(metric, str):
+        return 2, positive(metric, "metric")
+    if metric not in NAMED_METRICS:
+        names = ", ".join(map(repr, NAMED_METRICS))
+        raise ValueError(f"metric must be one of {names}, a power or a function, not {metric!r}")
+    return NAMED_METRICS[metric]
+
+
+def _check_range(x: Array, y: Array, power: float) -> None:
+    reach = float(max(x.max(), y.max()) - min(x.min(), y.min()))
+    if reach > 1 and math.log(reach) * max(power, 2) > math.log(LARGEST_COST):
+        raise ValueError(f"the points span {reach:g}, and their costs would overflow: rescale them")
+
+
+def _checked(function: Callable[[Array, Array], ArrayLike]) -> Callable[[Array, Array], Array]:
+    def costs(x: Array, y: Array) -> Array:
+        # Copies, since the function might work in place.
+        result = as_numbers(function(x.copy(), y.copy()), "metric(x, y)")
+        if result.shape != (len(x), len(y)):
+            raise ValueError(
+                f"metric returned shape {result.shape} for blocks of {len(x)} and {len(y)} points: "
+                "it must give the cost of every pair"
+            )
+        check_costs(result, "metric(x, y)")
+        return result.astype(np.float64, copy=False)
+
+    return costs

@@ -1,0 +1,94 @@
+"""A user's cost matrix as a geometry."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuot.api.inputs import as_numbers, first
+from gpuot.backends.costs import Array, Compressed, Dense, Sparse
+from gpuot.backends.protocol import Backend
+from gpuot.geometry.base import Geometry
+from gpuot.geometry.dense import DenseGeometry
+from gpuot.geometry.sparse import SparseGeometry
+
+COPIED_BYTES = 2**22  # a larger matrix is borrowed from the caller
+LARGEST_COST = 1e150
+
+
+class Loan(NamedTuple):
+    """The caller's own matrix, which a result reads on demand."""
+
+    matrix: Array
+    fingerprint: Array
+
+    def check_unchanged(self) -> None:
+        """Refuse to go on if the caller has since written to it."""
+        if not np.array_equal(_fingerprint(self.matrix), self.fingerprint):
+            raise ValueError(
+                "M was changed after the solve, and this result reads it on demand: "
+                "use the result first, or pass M.copy()"
+            )
+
+
+class Given(NamedTuple):
+    """A checked cost."""
+
+    geometry: Geometry
+    batch: int | None
+    single: bool  # given in float32
+    forbids: bool  # some pairs
+    loan: Loan | None = None
+
+
+def read_matrix(M: Any, backend: Backend) -> Given:
+    """A dense matrix, a batch of them, or a SciPy sparse matrix."""
+    if hasattr(M, "tocsr"):
+        return _read_sparse(M, backend)
+    given = as_numbers(M, "M")
+    if given.ndim not in (2, 3) or not given.size:
+        raise ValueError(f"M has shape {given.shape}, but it needs (n, m) or (batch, n, m), not empty")
+    matrix = given.copy() if given.nbytes <= COPIED_BYTES else np.require(given, None, "CA")
+    fingerprint = _fingerprint(matrix)
+    forbids = fingerprint.dtype.kind != "f" and check_costs(matrix, "M")
+    cost = Dense(backend.asarray(matrix if matrix.ndim == 3 else matrix[None]))
+    batch = len(matrix) if matrix.ndim == 3 else None
+    loan = Loan(matrix, fingerprint) if matrix is given else None
+    return Given(DenseGeometry(cost, backend), batch, matrix.dtype == np.float32, forbids, loan)
+
+
+def check_costs(costs: Array, name: str) -> bool:
+    """Refuse NaN and `-inf`. Returns whether any cost is `inf`."""
+    least = costs.min(initial=np.inf)
+    if np.isnan(least):
+        raise ValueError(f"{name}{first(np.isnan(costs))} is NaN; use inf for a forbidden pair")
+    if float(least) < -LARGEST_COST:
+        raise ValueError(f"{name}{first(costs == least)} is {least}, so the cost has no lower bound")
+    return bool(costs.max(initial=0.0) == np.inf)
+
+
+def _fingerprint(matrix: Array) -> Array:
+    """Row sums. Their being moderate shows in the same pass that the matrix needs no more checks."""
+    sums: Array = matrix.sum(axis=-1)
+    if float(np.abs(sums).max()) < LARGEST_COST:
+        return sums
+    return np.add.reduce(matrix.view(f"u{matrix.itemsize}"), axis=-1)
+
+
+def _read_sparse(M: Any, backend: Backend) -> Given:
+    from scipy import sparse
+
+    if M.ndim != 2 or 0 in M.shape:
+        raise ValueError(f"a sparse M has shape {M.shape}, but it needs (n, m), not empty")
+    pairs = M.tocoo()
+    costs = as_numbers(pairs.data, "M")
+    by_row = sparse.csr_array((costs.astype(np.float64), (pairs.row, pairs.col)), shape=M.shape)
+    if check_costs(by_row.data, "M.data"):
+        pairs, finite = by_row.tocoo(), by_row.data < np.inf
+        by_row = sparse.csr_array((pairs.data[finite], (pairs.row[finite], pairs.col[finite])), M.shape)
+
+    def compressed(matrix: Any) -> Compressed:
+        indices = (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64))
+        return Compressed(*map(backend.asarray, (*indices, matrix.data)))
+
+    geometry = SparseGeometry(Sparse(compressed(by_row), compressed(by_row.tocsc())), backend)
+    return Given(geometry, None, costs.dtype == np.float32, True)

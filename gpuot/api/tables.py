@@ -1,0 +1,65 @@
+"""Turns a plan into what can be large: an array, a sparse matrix, a vote among many labels."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuot.backends.costs import Array
+from gpuot.solvers.entropic.plan import Plan
+
+SPARSE_FLOOR = 1e-12
+SPARSE_ENTRY_BYTES = 48  # while it is being built
+LABELS_AT_ONCE = 64
+INSTEAD = "apply, push, map and sample use the plan without forming it"
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**30:.3g} GiB"
+
+
+def dense(plan: Plan) -> Array:
+    """The (problems, n, m) array, unless it would not fit."""
+    (problems, n), m = plan.row.shape, plan.column.shape[1]
+    needed = 8 * problems * n * m
+    if needed > 2**26 and needed > (free := plan.geometry.backend.free_bytes()) / 2:
+        raise MemoryError(
+            f"the {n} x {m} plan takes {_size(needed)}, and {_size(free)} of memory is free: "
+            f"{INSTEAD}, and sparse_plan keeps only the entries that matter"
+        )
+    return plan.dense()
+
+
+def sparse(plan: Plan) -> list[Any]:
+    """One CSR array for each problem, unless they would not fit."""
+    from scipy.sparse import coo_array
+
+    (problems, n), m = plan.row.shape, plan.column.shape[1]
+    room = plan.geometry.backend.free_bytes() / 2
+    parts, entries, seen = [(np.empty(0, int), np.empty(0, int), np.empty(0))], 0, 0
+    # In random order, the first rows tell early on whether all of them will fit.
+    for rows in np.array_split(np.random.default_rng(0).permutation(n), min(n, 1 + n * m // 2**24)):
+        for problem, found in plan.entries(np.sort(rows), SPARSE_FLOOR):
+            parts.append((problem * n + found.rows, found.columns, found.values))
+            entries += len(problem)
+        seen += len(rows)
+        if (needed := entries * SPARSE_ENTRY_BYTES * n / seen) > room:
+            raise MemoryError(f"the sparse plan would take about {_size(needed)}: lower reg, or note that {INSTEAD}")
+    lines, columns, values = map(np.concatenate, zip(*parts, strict=True))
+    stacked = coo_array((values, (lines, columns)), shape=(problems * n, m)).tocsr()
+    return [stacked] if problems == 1 else [stacked[index * n : (index + 1) * n] for index in range(problems)]
+
+
+def vote(plan: Plan, labels: Array) -> Array:
+    """For each row, the label among (problems or 1, columns) that holds most of its mass."""
+    backend, codes_by_label = plan.geometry.backend, dict[object, int]()
+    # A label's code is where it first stands. Unlike sorting, this takes None among strings.
+    flat = [codes_by_label.setdefault(label, at) for at, label in enumerate(labels.ravel().tolist())]
+    codes, classes = np.reshape(flat, labels.shape), np.array(list(codes_by_label.values()))
+    most, winners = np.full(plan.row.shape, -1.0), np.zeros(plan.row.shape, int)
+    for start in range(0, len(classes), LABELS_AT_ONCE):
+        some = classes[start : start + LABELS_AT_ONCE]
+        members = backend.asarray((codes[:, :, None] == some).astype(np.float64))
+        shares = backend.to_host(plan.row_means(members))
+        winners = np.where(shares.max(axis=2) > most, some[shares.argmax(axis=2)], winners)
+        most = np.maximum(most, shares.max(axis=2))
+    return labels.ravel()[winners]

@@ -1,0 +1,120 @@
+"""Provable bounds on the unregularised cost, from any potentials and without forming a plan."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuot.backends.costs import Array
+from gpuot.geometry.base import Geometry
+from gpuot.solvers.entropic.marginals import KL, TV, BuiltIn, Partial
+from gpuot.solvers.entropic.plan import Plan, Solution
+from gpuot.solvers.entropic.problem import TINY, UNREACHABLE, Problem, Side
+
+SLACK = 2.0**-48  # relative allowance for the rounding in the bounds' own sums
+
+
+class Extent(NamedTuple):
+    """The least and the greatest allowed cost of each problem, and whether any pair is forbidden."""
+
+    least: Array
+    greatest: Array
+    forbidden: bool
+
+
+def extent(geometry: Geometry) -> Extent:
+    """One pass over the cost."""
+    problems, n, m = geometry.shape
+    least, greatest = (geometry.backend.asarray(np.full(problems, sign * np.inf)) for sign in (1, -1))
+    allowed = 0
+    for block in geometry.blocks(np.arange(n)):
+        finite = block.costs < np.inf
+        least = np.minimum(least, block.costs.min(axis=(1, 2)))
+        greatest = np.maximum(greatest, np.where(finite, block.costs, -np.inf).max(axis=(1, 2)))
+        allowed += int(finite.sum())
+    return Extent(least, greatest, allowed < problems * n * m)
+
+
+def contraction(solution: Solution) -> float | None:
+    """Birkhoff's bound on the factor by which a plain iteration shrinks the Hilbert distance."""
+    least, greatest, forbidden = extent(solution.problem.geometry)
+    factor = 1.0 if forbidden else math.tanh(float((greatest - least).max()) / (2 * solution.eps)) ** 2
+    for side in (solution.problem.source, solution.problem.target):
+        rule = side.marginal.rule(solution.eps)
+        if rule is None:
+            return None
+        factor *= rule.slope
+    return factor if factor < 1 - 1e-6 else None
+
+
+def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
+    """The dual objective of the feasible pair that two c-transforms make of `g`."""
+    source, target = problem.source, problem.target
+    geometry = problem.geometry.for_products(source.weights, target.weights)
+    # A softmin is never above the minimum, so a very sharp one is a safe c-transform.
+    sharp = max(1e-9 * eps, 1e-16 * float(np.where(np.abs(g) < 1e100, np.abs(g), 0).max()))
+
+    def transform(geometry: Geometry, potential: Array, given: Side, answering: Side) -> Array:
+        least = geometry.softmin(np.where(given.weights > 0, potential, -np.inf), sharp)
+        rule = answering.marginal.rule(eps)
+        return np.minimum(least, UNREACHABLE if rule is None else min(rule.high, UNREACHABLE))
+
+    f = transform(geometry, g, target, source)
+    g = transform(geometry.T, f, source, target)
+    terms = [_built_in(source).conjugate(f, source.weights), _built_in(target).conjugate(g, target.weights)]
+    return np.subtract(terms[0] + terms[1], SLACK * (np.abs(terms[0]) + np.abs(terms[1])))
+
+
+def upper_bound(problem: Problem, plan: Plan) -> Array:
+    """The objective of a feasible plan near `plan`."""
+    source, target = problem.source, problem.target
+    soft_rows, soft_columns = (isinstance(side.marginal, KL | TV) for side in (source, target))
+    if not soft_rows and not soft_columns:
+        bound = _rounded_cost(problem, plan)
+    else:
+        if not soft_rows:
+            plan = _scale_rows(plan, source.weights, np.inf)
+        if not soft_columns:
+            plan = _scale_rows(plan.T, target.weights, np.inf).T
+        bound = plan.cost() + source.marginal.penalty(plan.row_sums(), source.weights)
+        bound += target.marginal.penalty(plan.T.row_sums(), target.weights)
+    return np.add(bound, SLACK * np.abs(bound))
+
+
+def _built_in(side: Side) -> BuiltIn:
+    if not isinstance(side.marginal, BuiltIn):
+        raise TypeError("bounds are not known for a marginal of your own")
+    return side.marginal
+
+
+def _scale_rows(plan: Plan, weights: Array, most: float) -> Plan:
+    """Scale each row to its weight, but by no more than `exp(most / eps)`."""
+    softmin = np.minimum(plan.geometry.softmin(plan.column, plan.eps), UNREACHABLE)
+    fitted = softmin + plan.eps * np.log(weights)
+    return replace(plan, row=fitted if most == np.inf else np.minimum(fitted, plan.row + most))
+
+
+def _rounded_cost(problem: Problem, plan: Plan) -> Array:
+    """Altschuler, Weed and Rigollet's rounding: shrink to fit, then ship what is still missing."""
+    a, b, marginal = problem.source.weights, problem.target.weights, problem.target.marginal
+    plan = _scale_rows(_scale_rows(plan, a, 0.0).T, b, 0.0).T
+    sent, received = plan.row_sums(), plan.T.row_sums()
+    moved = sent.sum(axis=1)
+    mass = np.full_like(moved, marginal.mass) if isinstance(marginal, Partial) else a.sum(axis=1)
+    shrink = np.minimum(mass / np.maximum(moved, TINY), 1.0)
+    missing = np.maximum(mass - moved, 0.0)
+    spare = np.maximum(a - sent, 0.0), np.maximum(b - received, 0.0)
+    return np.add(shrink * plan.cost(), missing * _unit_cost(problem.geometry, *spare))
+
+
+def _unit_cost(geometry: Geometry, spare_rows: Array, spare_columns: Array) -> Array:
+    """At most what it costs to move one more unit between the spare capacities."""
+    rows, columns = (np.where(s.any(axis=1, keepdims=True), s, 1.0) for s in (spare_rows, spare_columns))
+    rows, columns = (s / s.sum(axis=1, keepdims=True) for s in (rows, columns))
+    by_product = geometry.mean(rows, columns)
+    if np.isfinite(by_product).all():
+        return by_product
+    # Some pairs are forbidden, so go by augmenting paths: each adds one more pair than it removes.
+    least, greatest, _ = extent(geometry)
+    return np.minimum(by_product, greatest + (min(geometry.shape[1:]) - 1) * (greatest - least))

@@ -1,0 +1,138 @@
+"""An entropic plan, used through its potentials without ever being formed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpuot.backends.costs import Array
+from gpuot.geometry.base import Block, Entries, Geometry
+from gpuot.solvers.entropic.problem import UNREACHABLE, Iterate, Problem, Side
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`exp((row_i + column_j - C_ij) / eps)`, where the potentials have the weights folded in."""
+
+    geometry: Geometry
+    row: Array
+    column: Array
+    eps: float
+
+    @property
+    def T(self) -> "Plan":
+        """The transposed plan."""
+        return Plan(self.geometry.T, self.column, self.row, self.eps)
+
+    def single(self, index: int) -> "Plan":
+        """The plan of one problem of the batch."""
+        chosen = slice(index, index + 1)
+        return Plan(self.geometry.problem(index), self.row[chosen], self.column[chosen], self.eps)
+
+    def _row_mass(self, softmin: Array) -> Array:
+        return np.exp((self.row - softmin) / self.eps)
+
+    def row_sums(self) -> Array:
+        """The row marginal."""
+        return self._row_mass(self.geometry.softmin(self.column, self.eps))
+
+    def row_means(self, values: Array) -> Array:
+        """Each row's mean of (problems or 1, columns, channels) values."""
+        return self.geometry.average(self.column, values, self.eps)[1]
+
+    def times(self, values: Array) -> Array:
+        """The plan times (problems or 1, columns, channels) values."""
+        softmin, means = self.geometry.average(self.column, values, self.eps)
+        return np.multiply(self._row_mass(softmin)[:, :, None], means)
+
+    def cost(self) -> Array:
+        """`<C, P>` for each problem."""
+        softmin, means = self.geometry.mean_cost(self.column, self.eps)
+        cost: Array = (self._row_mass(softmin) * means).sum(axis=1)
+        return cost
+
+    def blocks(self, rows: Array | None = None) -> Iterator[Block]:
+        """Rows of the plan, which stand where a block has costs."""
+        for block in self.geometry.blocks(np.arange(self.row.shape[1]) if rows is None else rows):
+            column = self.column[:, None] if block.columns is None else self.column[:, block.columns]
+            exponents = self.row[:, block.rows, None] + column - block.costs
+            yield block._replace(costs=np.exp(exponents / self.eps))
+
+    def dense(self) -> Array:
+        """The whole plan."""
+        plan = np.zeros_like(self.row, shape=(*self.row.shape, self.column.shape[1]))
+        for rows, columns, masses in self.blocks():
+            if columns is None:
+                plan[:, rows] = masses
+            else:  # padding repeats a column with no mass, so it must be added, not written
+                lines = self.geometry.backend.asarray(rows)[:, None]
+                np.add.at(plan, (slice(None), lines, columns), masses)
+        return plan
+
+    def entries(self, chosen: Array, floor: float) -> Iterator[tuple[Array, Entries]]:
+        """The entries above a share of their row's sum, in blocks, with the problem of each."""
+        to_host = self.geometry.backend.to_host
+        for rows, columns, masses in self.blocks(chosen):
+            kept = np.nonzero(masses > floor * masses.sum(axis=2, keepdims=True))
+            problems, lines, slots = map(to_host, kept)
+            found = slots if columns is None else to_host(columns)[lines, slots]
+            yield problems, Entries(rows[lines], found, to_host(masses[kept]))
+
+    def sample(self, count: int, random: np.random.Generator) -> Array:
+        """(count, 2) pairs of a row and a column, drawn from one problem's plan. On the host."""
+        to_host = self.geometry.backend.to_host
+        sent = to_host(self.row_sums()[0])
+        pairs = np.empty((count, 2), np.int64)
+        pairs[:, 0] = random.choice(len(sent), count, p=sent / sent.sum())
+        order = np.argsort(pairs[:, 0], kind="stable")
+        starts = np.searchsorted(pairs[order, 0], np.arange(len(sent) + 1))
+        for rows, columns, masses in self.blocks(np.flatnonzero(np.diff(starts))):
+            cumulative = to_host(np.cumsum(masses[0], axis=1))
+            listed = None if columns is None else to_host(columns)
+            for line, (row, totals) in enumerate(zip(rows, cumulative, strict=True)):
+                draws = order[starts[row] : starts[row + 1]]
+                slots = np.searchsorted(totals, (1 - random.random(len(draws))) * totals[-1])
+                pairs[draws, 1] = slots if listed is None else listed[line, slots]
+        return pairs
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Where the solver stopped."""
+
+    problem: Problem
+    iterate: Iterate
+    eps: float
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan whose error the solver measured."""
+        source, target, eps = self.problem.source, self.problem.target, self.eps
+        row, column = source.fold(self.iterate.f, eps), target.fold(self.iterate.g, eps)
+        return Plan(self.problem.geometry.for_products(source.weights, target.weights), row, column, eps)
+
+    @property
+    def value(self) -> Array:
+        """The dual objective, whose error is of second order in the marginal error."""
+        masses = self.problem.source.weights.sum(axis=1) * self.problem.target.weights.sum(axis=1)
+        return np.add(self.iterate.dual, self.eps * masses)
+
+    def potentials(self) -> tuple[Array, Array]:
+        """Both potentials, with the points that carry no mass answering the others."""
+        source, target, iterate = self.problem.source, self.problem.target, self.iterate
+        f, g = iterate.f, iterate.g
+        # The marginal error says nothing about so light a column, and a change does not show in it.
+        light = iterate.received + iterate.wanted < 1e-20 * iterate.sent.sum(axis=1, keepdims=True)
+        g = np.where(light, iterate.plain, g)
+        if source.weights.all() and target.weights.all():
+            return f, g
+        return _answered(source, f, self.plan), _answered(target, g, self.plan.T)
+
+
+def _answered(side: Side, potential: Array, plan: Plan) -> Array:
+    if side.weights.all():
+        return potential
+    softmin = np.minimum(plan.geometry.softmin(plan.column, plan.eps), UNREACHABLE)
+    answer = np.where(softmin < UNREACHABLE, side.update(softmin, plan.eps), 0.0)
+    return np.where(side.weights > 0, potential, answer)
