@@ -125,7 +125,7 @@ def test_reg_far_above_the_cost(n, rng):
 
 
 @pytest.mark.parametrize("n", [14, 640])
-@pytest.mark.parametrize("wall", [np.inf, 1e25])
+@pytest.mark.parametrize("wall", [np.inf, 1e25, 1e5])
 def test_forbidden_pairs_dense_and_sparse(n, wall, backend, rng):
     C = costs(rng.random((n, 2)), rng.random((n, 2)))
     allowed = (rng.random((n, n)) < max(0.03, 5 / n)) | np.eye(n, dtype=bool)

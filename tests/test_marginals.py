@@ -89,9 +89,10 @@ def test_partial(n, reg, mass, rng):
 
 
 @pytest.mark.parametrize("n", [10, 600])
-def test_far_and_cut_off_points_are_dropped(n, backend, rng):
+@pytest.mark.parametrize("wall", [np.inf, 1e25])
+def test_far_and_cut_off_points_are_dropped(n, wall, backend, rng):
     C, a, b = rng.random((n, n)), histogram(rng, n), histogram(rng, n)
-    C[0], C[:, 1], C[2], C[:, 3] = np.inf, np.inf, C[2] + 1e4, C[:, 3] + 1e4
+    C[0], C[:, 1], C[2], C[:, 3] = wall, wall, C[2] + 1e4, C[:, 3] + 1e4
     allowed = np.isfinite(C)
     for cost in (C, sparse.coo_array((C[allowed], np.nonzero(allowed)))):
         result = gpuot.solve(cost, a, b, 0.01, unbalanced=0.5, backend=backend)

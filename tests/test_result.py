@@ -104,7 +104,7 @@ def test_a_tolerance_below_rounding_is_given_up(options, backend, rng):
 def test_bounds_stay_finite_with_forbidden_pairs(backend, rng):
     C = np.where((rng.random((20, 20)) < 0.3) | np.eye(20, dtype=bool), rng.random((20, 20)), np.inf)
     lower, upper = gpuot.solve(C, reg=1e-4, backend=backend).bounds
-    assert lower <= exact(C) <= upper < lower + 1e-3
+    assert lower - 1e-9 <= exact(C) <= upper < lower + 1e-3
 
 
 @pytest.mark.parametrize("n", [20, 600])

@@ -132,7 +132,7 @@ class Result:
         solution = self._solution
         lower, upper = self._outcome.bounds or (
             lower_bound(solution.problem, solution.iterate.plain, solution.eps),
-            upper_bound(solution.problem, solution.plan),
+            upper_bound(solution),
         )
         return self._scalar(lower), self._scalar(upper)
 

@@ -44,7 +44,7 @@ class DenseGeometry(FullGeometry[Dense]):
         columns = partition(by_column, backend.to_host(b[0]), group_count(m, n))
         bridge = np.ascontiguousarray(matrix[rows.medoids(by_row)].T, np.float64)[None]
         coarse = np.ascontiguousarray(bridge[:, columns.medoids(by_column)].swapaxes(1, 2))
-        if not np.isfinite(bridge).all():  # the coarse problem could be infeasible
+        if has_walls(bridge):
             return grouped, None
         return grouped, Coarse(
             DenseGeometry(Dense(coarse), backend),
@@ -52,6 +52,13 @@ class DenseGeometry(FullGeometry[Dense]):
             backend.asarray(columns.weights[None]),
             DenseGeometry(Dense(bridge), backend),
         )
+
+
+def has_walls(costs: Array) -> bool:
+    """Whether some costs are `inf` or big-M. A coarse problem might have no way around them."""
+    least, reach = float(costs.min()), float(costs.max() - costs.min())
+    between = (costs > least + 1e-3 * reach) & (costs < least + 0.5 * reach)
+    return np.count_nonzero(between) < 0.01 * costs.size
 
 
 def _profiles(costs: Array) -> Array:

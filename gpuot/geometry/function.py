@@ -10,7 +10,7 @@ from gpuot.backends.costs import Array, Dense, Groups
 from gpuot.backends.numpy.backend import ArrayShares, softmin
 from gpuot.backends.protocol import Backend, Precision, Rule, Sweep, folded
 from gpuot.geometry.base import Block, Coarse, Entries, Geometry, chunks, evenly
-from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry
+from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry, has_walls
 from gpuot.geometry.full import sketch_width
 from gpuot.geometry.partition import group_count, partition
 
@@ -101,7 +101,7 @@ class FunctionGeometry(Geometry):
         x_coarse = self.x[:, rows.medoids(x)]
         coarse = replace(self, x=x_coarse, y=self.y[:, columns.medoids(y)]).tabulated()
         grouped = replace(self, row_groups=rows.groups)
-        if not np.isfinite(coarse.cost.matrix).all():  # the coarse problem could be infeasible
+        if has_walls(coarse.cost.matrix):
             return grouped, None
         weights = backend.asarray(rows.weights[None]), backend.asarray(columns.weights[None])
         return grouped, Coarse(coarse, *weights, replace(self, x=x_coarse).T)

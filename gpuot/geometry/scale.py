@@ -12,9 +12,12 @@ AUTO_SHARE = 0.05
 def spread(geometry: Geometry, reg: float) -> float:
     """The mean amount by which a cost exceeds the least in its row."""
     _, n, m = geometry.shape
-    costs = geometry.probe(evenly(n, 16), evenly(m, 32))
-    excess = costs - costs.min(axis=1, keepdims=True).clip(max=1e300)
-    excess = excess[excess < 1e3 * BIG_M * reg]
+    for columns in (32, m):
+        costs = geometry.probe(evenly(n, 16), evenly(m, columns))
+        allowed = costs - costs.min(initial=1e300) < 1e3 * BIG_M * reg
+        if allowed.all():  # otherwise a few columns may hold too few allowed pairs
+            break
+    excess = (costs - costs.min(axis=1, keepdims=True))[allowed]
     return float(excess.sum() / max(excess.size, 1))
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
 
 from gpuot.backends.costs import Array
 from gpuot.jit import helper, kernel
@@ -43,9 +45,6 @@ def laplacian_solver(
     tails: Array, heads: Array, weights: Array, ground: Array
 ) -> Callable[[Array], Array]:
     """A function that roughly solves with the graph's Laplacian plus `diag(ground)`, `ground > 0`."""
-    from scipy import sparse
-    from scipy.sparse.linalg import LinearOperator, cg
-
     size, kept = len(ground), weights > 0
     tails, heads, weights = tails[kept], heads[kept], weights[kept]
     factor = _factorise(tails, heads, weights, ground)

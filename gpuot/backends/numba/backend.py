@@ -19,9 +19,9 @@ PAIRS_PER_SMALL_ENTRY = 25  # what a whole small solve costs, in pairs of one sw
 _NO_ENTROPY = np.empty((0, 0))
 
 
-def _exponents(h: Array, eps: float) -> tuple[Array, Array]:
-    """`h` in base 2 with its largest entry at zero, and the shift that this took."""
-    shift = h.max(axis=1, keepdims=True).clip(-1e300)
+def _exponents(h: Array, eps: float, precision: Precision) -> tuple[Array, Array]:
+    """`h` in base 2, less a shift that makes it small enough for float32, and that shift."""
+    shift = h.max(axis=1, keepdims=True).clip(-1e300) if precision is np.float32 else np.zeros((len(h), 1))
     return np.multiply(h - shift, LOG2_E / eps, order="C"), shift
 
 
@@ -48,7 +48,7 @@ class NumbaBackend(HostBackend):
     def average(
         self, cost: Cost, h: Array, values: Array, eps: float, precision: Precision = np.float64
     ) -> tuple[Array, Array]:
-        bias, shift = _exponents(h, eps)
+        bias, shift = _exponents(h, eps, precision)
         if isinstance(cost, Sparse):
             log_sums, averages = reduce_sparse(cost.by_row, bias, LOG2_E / eps, values, False)
         else:
@@ -57,17 +57,17 @@ class NumbaBackend(HostBackend):
         return -log_sums * (eps / LOG2_E) - shift, averages
 
     def mean_cost(self, cost: Cost, h: Array, eps: float) -> tuple[Array, Array]:
-        (bias, shift), scale = _exponents(h, eps), LOG2_E / eps
+        bias, scale = _exponents(h, eps, np.float64)[0], LOG2_E / eps
         if isinstance(cost, Sparse):
             entries = cost.by_row.values[None, :, None]
             log_sums, means = reduce_sparse(cost.by_row, bias, scale, entries, True)
-            return -log_sums / scale - shift, means[:, :, 0]
+            return -log_sums / scale, means[:, :, 0]
         # The kernels never hold the cost itself, but it is the bias less the exponent.
         entropies = np.zeros((len(h), cost.shape[1]))
         layout = lay_out(cost, bias, scale, np.float64)
         log_sums, mean_bias = _reduce(layout, _groups(cost), bias.clip(-1e300)[..., None], entropies)
         means = np.where(log_sums > -np.inf, mean_bias[:, :, 0] - log_sums + entropies, 0.0)
-        return -log_sums / scale - shift, means / scale
+        return -log_sums / scale, means / scale
 
     def sweep(
         self, cost: Cost, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision
@@ -78,7 +78,7 @@ class NumbaBackend(HostBackend):
             return Sweep(row_softmin, column_softmin, np.zeros(len(h)))
 
         problems, (_, n, m), scale = len(h), cost.shape, LOG2_E / eps
-        exponents, shift = _exponents(h, eps)
+        exponents, shift = _exponents(h, eps, precision)
         layout = lay_out(cost, exponents, scale, precision)
         runs = -(-MOST_RUNS // problems)
         groups = cost.row_groups or Groups.runs(np.arange(n), max(RUN_LENGTH, -(-n // runs)))
@@ -117,13 +117,12 @@ class NumbaBackend(HostBackend):
         """Right only in the wanted columns."""
         order = _groups(cost.T).order
         groups = Groups.runs(order[wanted.any(axis=0)[order]], RUN_LENGTH)
-        bias, shift = _exponents(h, eps)
-        layout = lay_out(cost.T, bias, LOG2_E / eps, np.float64)
+        layout = lay_out(cost.T, _exponents(h, eps, np.float64)[0], LOG2_E / eps, np.float64)
         log_sums, _ = _reduce(layout, groups, np.empty((1, h.shape[1], 0)), _NO_ENTROPY)
-        return np.subtract(log_sums * -(eps / LOG2_E), shift)
+        return log_sums * -(eps / LOG2_E)
 
     def sketch(self, cost: Full, h: Array, eps: float, width: int) -> tuple[Array, Array]:
-        layout = lay_out(cost, _exponents(h, eps)[0], LOG2_E / eps, np.float64)
+        layout = lay_out(cost, _exponents(h, eps, np.float64)[0], LOG2_E / eps, np.float64)
         values = np.zeros((cost.shape[1], width))
         columns = np.zeros_like(values, np.int64)
         layout.run(rows.sketch_rows, _groups(cost), columns, values)

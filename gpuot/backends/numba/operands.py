@@ -75,7 +75,10 @@ def _tiled(points: Array, dtype: Any, precision: Precision) -> Array:
     return pad(tiles, 0, dtype, precision)
 
 
-def _spread(bias: Array) -> Array:
+def _spread(bias: Array, precision: Precision) -> Array:
+    """The size of the bias, if the kernel rounds it."""
+    if precision is np.float64:
+        return np.zeros(len(bias))
     return np.asarray(-np.min(bias, axis=1, where=bias > -np.inf, initial=0.0))
 
 
@@ -84,11 +87,11 @@ def _stored(cost: Dense, bias: Array, scale: float, precision: Precision) -> Ope
     matrix.flags.writeable = False  # one compiled variant serves both kinds of array
     kind = StoredColumns if cost.transposed else StoredRows
     wider = np.result_type(matrix, precision)
-    return kind(matrix, pad(bias, -np.inf, wider, precision), scale, _spread(bias))
+    return kind(matrix, pad(bias, -np.inf, wider, precision), scale, _spread(bias, precision))
 
 
 def _distance(cost: Points, bias: Array, scale: float, precision: Precision) -> Operand:
-    x, y, magnitude = cost.x, cost.y, _spread(bias)
+    x, y, magnitude = cost.x, cost.y, _spread(bias, precision)
     if precision is np.float32:
         centre = y.mean(axis=1, keepdims=True)
         x, y = x - centre, y - centre
@@ -102,7 +105,7 @@ def _distance(cost: Points, bias: Array, scale: float, precision: Precision) -> 
 
 
 def lay_out(cost: Full, bias: Array, scale: float, precision: Precision, framed: bool = True) -> Layout:
-    """The layout for the exponents `bias - scale * cost`. No bias may be positive."""
+    """The layout for the exponents `bias - scale * cost`. In float32 no bias may be positive."""
     shape = (len(bias), *cost.shape[1:])
     if isinstance(cost, Dense):
         return Layout(_stored(cost, bias, scale, precision), shape, 0, precision, None)

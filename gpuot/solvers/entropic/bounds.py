@@ -66,8 +66,9 @@ def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
     return np.subtract(terms[0] + terms[1], SLACK * (np.abs(terms[0]) + np.abs(terms[1])))
 
 
-def upper_bound(problem: Problem, plan: Plan) -> Array:
-    """The objective of a feasible plan near `plan`."""
+def upper_bound(solution: Solution) -> Array:
+    """The objective of a feasible plan near the solution's."""
+    problem, plan, iterate = solution.problem, solution.plan, solution.iterate
     source, target = problem.source, problem.target
     soft_rows, soft_columns = (isinstance(side.marginal, KL | TV) for side in (source, target))
     if not soft_rows and not soft_columns:
@@ -79,7 +80,10 @@ def upper_bound(problem: Problem, plan: Plan) -> Array:
             plan = _scale_rows(plan.T, target.weights, np.inf).T
         bound = plan.cost() + source.marginal.penalty(plan.row_sums(), source.weights)
         bound += target.marginal.penalty(plan.T.row_sums(), target.weights)
-    return np.add(bound, SLACK * np.abs(bound))
+    # The plan's entries are only as precise as their exponents.
+    size = (iterate.sent * np.abs(iterate.f)).sum(axis=1) + (iterate.wanted * np.abs(iterate.plain)).sum(axis=1)
+    exponents = size / np.maximum(iterate.sent.sum(axis=1), TINY) / solution.eps
+    return np.add(bound, SLACK * (1 + exponents / 16) * np.abs(bound))
 
 
 def _built_in(side: Side) -> BuiltIn:

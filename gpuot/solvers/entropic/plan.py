@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.geometry.base import Block, Entries, Geometry
+from gpuot.solvers.entropic.marginals import KL, Exact
 from gpuot.solvers.entropic.problem import UNREACHABLE, Iterate, Problem, Side
 
 
@@ -106,10 +107,20 @@ class Solution:
     eps: float
 
     @cached_property
+    def g(self) -> Array:
+        """The column potential. Taking the plain step never raises the marginal error."""
+        iterate = self.iterate
+        if not isinstance(self.problem.target.marginal, Exact | KL):
+            return iterate.plain  # a leap may have left the range that the marginal allows
+        # The error says nothing about the potential of so light a column.
+        light = iterate.received + iterate.wanted <= 1e-20 * iterate.sent.sum(axis=1, keepdims=True)
+        return np.where(light, iterate.plain, iterate.g)
+
+    @cached_property
     def plan(self) -> Plan:
         """The plan whose error the solver measured."""
         source, target, eps = self.problem.source, self.problem.target, self.eps
-        row, column = source.fold(self.iterate.f, eps), target.fold(self.iterate.g, eps)
+        row, column = source.fold(self.iterate.f, eps), target.fold(self.g, eps)
         return Plan(self.problem.geometry.for_products(source.weights, target.weights), row, column, eps)
 
     @property
@@ -120,11 +131,7 @@ class Solution:
 
     def potentials(self) -> tuple[Array, Array]:
         """Both potentials, with the points that carry no mass answering the others."""
-        source, target, iterate = self.problem.source, self.problem.target, self.iterate
-        f, g = iterate.f, iterate.g
-        # The marginal error says nothing about so light a column, and a change does not show in it.
-        light = iterate.received + iterate.wanted < 1e-20 * iterate.sent.sum(axis=1, keepdims=True)
-        g = np.where(light, iterate.plain, g)
+        source, target, f, g = self.problem.source, self.problem.target, self.iterate.f, self.g
         if source.weights.all() and target.weights.all():
             return f, g
         return _answered(source, f, self.plan), _answered(target, g, self.plan.T)

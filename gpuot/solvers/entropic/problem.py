@@ -146,7 +146,7 @@ class Problem:
         error = np.abs(received - implied).sum(axis=1) / mass
 
         size = (sent * np.abs(f)).sum(axis=1) + (wanted * np.abs(plain)).sum(axis=1)
-        rounding = sweep.rounding + FLOAT64_UNIT * size / (eps * mass)
+        rounding = sweep.rounding + FLOAT64_UNIT * (4 * size / (eps * mass) + 4)
         row_term = source.marginal.dual(f, sent, source.weights)
         column_term = target.marginal.dual(plain, wanted, target.weights)
         dual = row_term + column_term - eps * wanted.sum(axis=1)

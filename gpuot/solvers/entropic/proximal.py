@@ -42,7 +42,7 @@ def solve_proximal(
         solved = [*solved[-1:], (eps, solution.iterate.plain)]
         # The line of the potential gives a far better bound than the potential itself.
         lower = np.fmax(lower, lower_bound(problem, extrapolate(solved, 0.0), eps))
-        upper = upper_bound(problem, solution.plan)
+        upper = upper_bound(solution)
         size = np.maximum(np.abs(upper), ZERO_SHARE * typical + TINY)
         gap = (upper - lower) / size
         rounding = float(solution.iterate.rounding.max())

@@ -9,7 +9,6 @@ from gpuot.backends.protocol import Backend, Shares
 from gpuot.geometry.base import Entries
 from gpuot.solvers.entropic.newton import Newton, Solve
 from gpuot.solvers.entropic.problem import TINY, Iterate
-from gpuot.solvers.laplacian import laplacian_solver
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class SparseNewton(Newton):
         return by_row
 
     def solver(self, shares: SparseShares, coupled: Array, grounded: Array) -> Solve:
+        from gpuot.solvers.laplacian import laplacian_solver  # it imports Numba and SciPy
+
         # The links between rows would be far denser than the graph of rows and columns.
         (rows, columns, values), (n, m), backend = shares.entries, shares.shape, shares.backend
         weights = values * backend.to_host(coupled)[0, columns]

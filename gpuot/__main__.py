@@ -1,0 +1,5 @@
+"""`python -m gpuot`."""
+
+from gpuot.cli import main
+
+main()

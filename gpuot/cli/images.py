@@ -1,0 +1,84 @@
+"""Reads and writes image files. Whatever goes wrong is a `ValueError` that names the file."""
+
+import io
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+QUALITY = 95  # of lossy formats
+
+
+@contextmanager
+def _blame(action: str, path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of odd metadata, which we do not use
+            yield
+    except UnidentifiedImageError:
+        raise ValueError(f"cannot {action} {path}: it is not an image in a known format") from None
+    except Exception as error:  # Pillow's decoders raise all kinds
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise ValueError(f"cannot {action} {path}: {cause}") from error
+
+
+def read_photo(path: Path, *, keep_levels: bool) -> Image.Image:
+    """The first frame, upright, as 8-bit RGB, or RGBA if any of it is transparent.
+
+    Without `keep_levels`, 16-bit grey is stretched first, so that a narrow range keeps its detail.
+    """
+    with _blame("read", path), Image.open(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
+        if image.mode == "F" or image.mode.startswith("I"):
+            image = _eight_bit(image, keep_levels)
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255:
+        image = image.convert("RGB")
+    image.info = {"icc_profile": profile}
+    return image
+
+
+def _eight_bit(image: Image.Image, keep_levels: bool) -> Image.Image:
+    """Pillow's own conversion of deep grey clips it at 255."""
+    levels = np.asarray(image)
+    low, high, white = float(levels.min()), float(levels.max()), 1 if image.mode == "F" else 65535
+    if keep_levels and not 0 <= low <= high <= white or not np.isfinite(high - low):
+        raise ValueError(f"its levels run from {low:g} to {high:g}, outside 0 to {white}")
+    low, span = (0, white) if keep_levels else (low, high - low or 1)
+    grey = Image.fromarray(np.rint((levels.astype(np.float32) - low) * (255 / span)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray((levels != image.info["transparency"]) * np.uint8(255)))
+    return grey
+
+
+def check_destination(path: Path, mode: str, inputs: Iterable[Path]) -> None:
+    """Fail now, not after the work, if an image of this mode could not be written."""
+    with _blame("write", path):
+        if path.exists() and not path.is_file():
+            raise ValueError("it is not a regular file")
+        if path.exists() and any(path.samefile(each) for each in inputs):
+            raise ValueError("it is one of the inputs; choose another name")
+        kind = Image.registered_extensions().get(path.suffix.lower())
+        if kind not in Image.SAVE:
+            raise ValueError("its suffix must name an image format, such as .png or .jpg")
+        if mode == "RGBA" and kind in ("JPEG", "MPO", "BMP", "PPM"):
+            raise ValueError(f"the source has transparency, which {kind} cannot hold; use .png")
+        Image.new(mode, (16, 16)).save(io.BytesIO(), kind)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+def write_photo(image: Image.Image, path: Path, profile: bytes | None) -> None:
+    """Write all of the file or none of it."""
+    target = path.resolve()
+    with _blame("write", path), tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, path.name)
+        lossy = path.suffix.lower() in (".jpg", ".jpeg", ".webp", ".avif")
+        image.save(draft, icc_profile=profile, **{"quality": QUALITY} if lossy else {"compress_level": 2})
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
