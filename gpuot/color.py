@@ -36,7 +36,9 @@ def transfer(
     result = solve_sample(x, y, a, b, reg=reg, tol=TOL, backend=backend, progress=progress)
 
     steps = np.linspace(0, 1, LATTICE)
-    nodes = np.stack(np.meshgrid(steps, steps, steps, indexing="ij")[::-1], axis=-1)  # red is fastest
+    nodes = np.stack(
+        np.meshgrid(steps, steps, steps, indexing="ij")[::-1], axis=-1
+    )  # red is fastest
     table = (style_low + style_span * result.map(nodes.reshape(-1, 3))) / 255
     stretch = np.clip(np.rint((np.arange(256) - low[:, None]) * 255 / span), 0, 255)
     levels = np.append(stretch, np.arange(256))[: 256 * len(source.mode)]
@@ -55,7 +57,9 @@ def _histogram(image: Image.Image, name: str) -> tuple[Array, Array, Array, floa
     low = np.array([pixels[:, channel].min() for channel in range(3)], float)
     span = float(max(1, *(pixels[:, channel].max() - low[channel] for channel in range(3))))
     if len(pixels) > SURVEYED_PIXELS:
-        pixels = pixels[np.sort(np.random.default_rng(0).integers(len(pixels), size=SURVEYED_PIXELS))]
+        pixels = pixels[
+            np.sort(np.random.default_rng(0).integers(len(pixels), size=SURVEYED_PIXELS))
+        ]
 
     colours = (pixels[:, :3] - low) / span
     opacity = pixels[:, 3] / 255 if image.mode == "RGBA" else np.ones(len(pixels))

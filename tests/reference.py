@@ -64,7 +64,9 @@ def assert_optimal_clipped(result, C, a, b, limits):
     """Complementary slackness: a marginal misses its weight only at a limit of its potential."""
     P = plan_of(result.potentials, C, result.reg, a, b)
     error = 0.0
-    for p, w, f, (low, high) in zip((P.sum(1), P.sum(0)), (a, b), result.potentials, limits, strict=True):
+    for p, w, f, (low, high) in zip(
+        (P.sum(1), P.sum(0)), (a, b), result.potentials, limits, strict=True
+    ):
         near = 1e-3 * result.reg
         error += ((w - p).clip(0) * (f < high - near) + (p - w).clip(0) * (f > low + near)).sum()
         error += (p * ((f - high).clip(0) + (low - f).clip(0))).sum() / result.reg
@@ -82,7 +84,9 @@ def sinkhorn(C, a, b, reg, steps=3000):
     return plan_of((f, g), C, reg, a, b)
 
 
-def primal_optimum(C, a, b, reg, penalty=lambda p, q: 0.0, constraints=lambda p, q: [0.0], mass=None):
+def primal_optimum(
+    C, a, b, reg, penalty=lambda p, q: 0.0, constraints=lambda p, q: [0.0], mass=None
+):
     """A tiny problem's value from a general-purpose solver. `constraints` must not be negative."""
 
     def sums(z):
@@ -105,7 +109,11 @@ def exact(C, a=None, b=None, mass=None):
     """The linear program, by HiGHS."""
     a, b = uniform(C, a, b)
     n, m = C.shape
-    sums = sparse.vstack([sparse.kron(sparse.eye(n), np.ones((1, m))), sparse.kron(np.ones((1, n)), sparse.eye(m))])
+    sums = sparse.vstack(
+        [sparse.kron(sparse.eye(n), np.ones((1, m))), sparse.kron(np.ones((1, n)), sparse.eye(m))]
+    )
     allowed = np.isfinite(C).ravel()
     sums, total = sums.tocsc()[:, allowed], [(1 - 1e-13) * a.sum() if mass is None else mass]
-    return linprog(C.ravel()[allowed], sums, np.append(a, b), np.ones((1, allowed.sum())), total).fun
+    return linprog(
+        C.ravel()[allowed], sums, np.append(a, b), np.ones((1, allowed.sum())), total
+    ).fun

@@ -32,7 +32,9 @@ def test_gaussians_match_their_closed_form():
     result = gpuot.solve_sample(grid, grid + 2, a / a.sum(), b / b.sum(), reg=reg, tol=1e-9)
     covariance = np.sqrt(0.49 + reg**2 / 16) - reg / 4
     assert result.value_linear == pytest.approx(4 + 1 + 0.49 - 2 * covariance, rel=1e-8)
-    np.testing.assert_allclose(result.map([-1.0, 0.5]), 2 + covariance * np.array([-1, 0.5]), atol=1e-7)
+    np.testing.assert_allclose(
+        result.map([-1.0, 0.5]), 2 + covariance * np.array([-1, 0.5]), atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -115,7 +117,9 @@ def test_units_and_offsets_of_the_points_do_not_matter(metric, scale, offset, rn
 def test_any_total_mass(n, mass, rng):
     C, a, b = rng.random((n, n)), histogram(rng, n, mass), histogram(rng, n, mass)
     result = gpuot.solve(C, a, b, 0.01)
-    assert result.value == pytest.approx(objective(assert_optimal(result, C, a, b), C, 0.01, a, b), rel=1e-5)
+    assert result.value == pytest.approx(
+        objective(assert_optimal(result, C, a, b), C, 0.01, a, b), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("n", [12, 600])
@@ -142,7 +146,9 @@ def test_forbidden_pairs_dense_and_sparse(n, wall, backend, rng):
 
 def test_pattern_whose_only_plan_is_on_its_edge(backend):
     C = np.where(np.tri(30, dtype=bool), 0.0, np.inf) + np.eye(30)
-    np.testing.assert_allclose(gpuot.solve(C, reg=0.1, backend=backend).plan, np.eye(30) / 30, atol=1e-5)
+    np.testing.assert_allclose(
+        gpuot.solve(C, reg=0.1, backend=backend).plan, np.eye(30) / 30, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("n", [15, 700])
@@ -160,7 +166,10 @@ def test_potentials_answer_the_other_side_where_weights_vanish(n, backend, rng):
 
 def test_float32_input_is_checked_in_float64(rng):
     x, y = (rng.random((800, 3), np.float32) * 10 + 1000 for _ in range(2))
-    default, tight = gpuot.solve_sample(x, y, reg=0.02), gpuot.solve_sample(x, y, reg=0.02, tol=1e-10)
+    default, tight = (
+        gpuot.solve_sample(x, y, reg=0.02),
+        gpuot.solve_sample(x, y, reg=0.02, tol=1e-10),
+    )
     assert (default.tol, default.potential_a.dtype) == (1e-4, np.float64)
     assert_optimal(default, costs(x, y))
     assert_optimal(tight, costs(x, y))
@@ -171,8 +180,12 @@ def test_automatic_reg_follows_the_spread_and_ignores_walls(backend, rng):
     C = rng.random((40, 50))
     walled = np.where(rng.random(C.shape) < 0.6, 1e25, C)
     for cost in (C, C + 100, walled):
-        assert gpuot.solve(cost, reg="auto", backend=backend).reg == pytest.approx(0.05 / 12**0.5, rel=0.1)
-    assert gpuot.solve(1e-9 * C, reg="auto").reg == pytest.approx(1e-9 * gpuot.solve(C, reg="auto").reg)
+        assert gpuot.solve(cost, reg="auto", backend=backend).reg == pytest.approx(
+            0.05 / 12**0.5, rel=0.1
+        )
+    assert gpuot.solve(1e-9 * C, reg="auto").reg == pytest.approx(
+        1e-9 * gpuot.solve(C, reg="auto").reg
+    )
     assert gpuot.solve_sample([1.0], [3.0], reg="auto").value == pytest.approx(4)
 
 
@@ -183,7 +196,9 @@ def test_warm_starts(n, backend, rng):
     warm = gpuot.solve_sample(x, y, reg=1e-3, backend=backend, potentials_init=cold.potentials)
     assert warm.n_iter <= 3 < cold.n_iter
     useless = 50 * rng.random(n), 50 * rng.random(n)
-    assert_optimal(gpuot.solve_sample(x, y, reg=1e-3, backend=backend, potentials_init=useless), costs(x, y))
+    assert_optimal(
+        gpuot.solve_sample(x, y, reg=1e-3, backend=backend, potentials_init=useless), costs(x, y)
+    )
 
 
 @given(

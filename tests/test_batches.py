@@ -19,7 +19,11 @@ def assert_each_optimal(result, matrices, a, b):
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize(("problems", "n"), [(3, 20), (9, 20), (9, 520)])
 def test_histograms_over_one_cost_match_single_solves(problems, n, options, backend, rng):
-    C, a, b = costs(rng.random((n, 2)), rng.random((n, 2))), histogram(rng, n), histogram(rng, (problems, n))
+    C, a, b = (
+        costs(rng.random((n, 2)), rng.random((n, 2))),
+        histogram(rng, n),
+        histogram(rng, (problems, n)),
+    )
     batch = gpuot.solve(C, a, b, 0.02, backend=backend, **options)
     for index in (0, -1):
         single = gpuot.solve(C, a, b[index], 0.02, **options)
@@ -36,7 +40,9 @@ def test_narrow_histograms_with_empty_bins(reg, rng):
     assert_each_optimal(gpuot.solve(C, a, b, reg), [C] * 8, a, b)
 
 
-@pytest.mark.parametrize(("problems", "n", "reg"), [(1, 5, 0.1), (40, 12, 1e-2), (12, 30, 1e-6), (2, 530, 1e-2)])
+@pytest.mark.parametrize(
+    ("problems", "n", "reg"), [(1, 5, 0.1), (40, 12, 1e-2), (12, 30, 1e-6), (2, 530, 1e-2)]
+)
 def test_problems_with_their_own_costs(problems, n, reg, backend, rng):
     x, y = rng.random((problems, n, 2)), rng.random((problems, n + 1, 2))
     a, b = histogram(rng, (problems, n)), histogram(rng, (problems, n + 1))
@@ -47,7 +53,9 @@ def test_problems_with_their_own_costs(problems, n, reg, backend, rng):
 
 def test_sparse_cost_with_many_histograms(backend, rng):
     C, a, b = rng.random((6, 7)) + 0.1, histogram(rng, (10, 6)), histogram(rng, (10, 7))
-    assert_each_optimal(gpuot.solve(sparse.csr_array(C), a, b, 0.05, backend=backend), [C] * 10, a, b)
+    assert_each_optimal(
+        gpuot.solve(sparse.csr_array(C), a, b, 0.05, backend=backend), [C] * 10, a, b
+    )
 
 
 def test_every_field_has_the_batch_axis(backend, rng):

@@ -8,7 +8,9 @@ import pytest
 
 import gpuot
 
-CASES = [json.loads(line) for line in Path(__file__).with_name("cases.jsonl").read_text().splitlines()]
+CASES = [
+    json.loads(line) for line in Path(__file__).with_name("cases.jsonl").read_text().splitlines()
+]
 
 
 def select(wanted):
@@ -43,7 +45,13 @@ def test_error_case(case, backend):
 
 
 # With a cost of 1e25, rounding in the weights alone keeps the bounds apart.
-@select(lambda case: "reg" not in case["args"] and "error" not in case["expect"] and case["id"] != "huge-finite-costs")
+@select(
+    lambda case: (
+        "reg" not in case["args"]
+        and "error" not in case["expect"]
+        and case["id"] != "huge-finite-costs"
+    )
+)
 def test_proximal_steps_reach_the_exact_case(case, backend):
     result, expected = call(case, backend=backend, method="proximal"), case["expect"]
     assert result.converged

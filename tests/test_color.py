@@ -48,7 +48,9 @@ def test_a_shifted_and_scaled_palette_is_recovered_pixel_by_pixel():
     source = photo(0, 20, 120, (200, 200))
     expected = 2 * np.asarray(source, float) - [30, 0, 10]
     shuffled = np.random.default_rng(0).permutation(expected.reshape(-1, 3)).reshape(100, 400, 3)
-    errors = abs(np.asarray(transfer(source, Image.fromarray(shuffled.astype(np.uint8)))) - expected)
+    errors = abs(
+        np.asarray(transfer(source, Image.fromarray(shuffled.astype(np.uint8)))) - expected
+    )
     assert errors.mean() < 1
     assert errors.max() < 8
 

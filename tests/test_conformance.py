@@ -37,7 +37,12 @@ def build(kernels, kind, rng, n, m, problems=1, grouped=False):
     """A cost for the kernels, and the same as a (problems, n, m) array."""
     norm, power, axes = POINTS.get(kind, (2, 2.0, 2))
     x, y = rng.random((problems, n, axes)) / axes**0.5, rng.random((problems, m, axes)) / axes**0.5
-    C = np.stack([reference.costs(*pair, "cityblock" if norm == 1 else power) for pair in zip(x, y, strict=True)])
+    C = np.stack(
+        [
+            reference.costs(*pair, "cityblock" if norm == 1 else power)
+            for pair in zip(x, y, strict=True)
+        ]
+    )
     rows, columns = (partition(z[0], np.ones(len(z[0])), -(-len(z[0]) // 9)).groups for z in (x, y))
     rows, columns = (rows, columns) if grouped else (None, None)
     put = kernels.asarray
@@ -86,8 +91,13 @@ def test_row_and_column_reductions(kernels, kind, precision, costs, problems, rn
     for n, m in SHAPES:
         cost, C = build(kernels, kind, rng, n, m, costs, grouped=costs == 1)
         for side, matrix in [(cost, C), (cost.T, C.swapaxes(1, 2))]:
-            h, values = potential(rng, problems, matrix.shape[2]), rng.random((costs, matrix.shape[2], 3))
-            least, means = kernels.average(side, kernels.asarray(h), kernels.asarray(values), eps, precision)
+            h, values = (
+                potential(rng, problems, matrix.shape[2]),
+                rng.random((costs, matrix.shape[2], 3)),
+            )
+            least, means = kernels.average(
+                side, kernels.asarray(h), kernels.asarray(values), eps, precision
+            )
             assert_close(kernels, least, softmin(matrix, h, eps), eps * tolerance)
             assert_close(kernels, means, conditional(matrix, h, eps) @ values, tolerance)
             alone = kernels.softmin(side, kernels.asarray(h), eps, precision)
@@ -115,7 +125,10 @@ def test_sweep(kernels, kind, precision, rule, rng):
         columns = softmin(C.swapaxes(1, 2), sent, eps)
         assert_close(kernels, sweep.row_softmin, rows, eps * TOLERANCE[precision])
         # A column is right in proportion to what it receives, and none may be lost.
-        actual, received = kernels.to_host(sweep.column_softmin), softmax((h - columns) / eps, axis=1)
+        actual, received = (
+            kernels.to_host(sweep.column_softmin),
+            softmax((h - columns) / eps, axis=1),
+        )
         errors = np.where((h > -np.inf) & (actual != columns), abs(actual - columns) / eps, 0)
         assert errors.max() < 0.05
         assert ((errors * received).sum(1) <= kernels.to_host(sweep.rounding) + 1e-12).all()
@@ -126,9 +139,13 @@ def test_sweep(kernels, kind, precision, rule, rng):
 def test_shares(kernels, kind, precision, rng):
     cost, C = build(kernels, kind, rng, 130, 600, grouped=True)
     h, bias = 0.1 * rng.random((1, 600)), 0.1 * rng.random((1, 130))
-    shares = kernels.sweep(cost, kernels.asarray(h), kernels.asarray(bias), Rule(), 0.2, precision).shares
+    shares = kernels.sweep(
+        cost, kernels.asarray(h), kernels.asarray(bias), Rule(), 0.2, precision
+    ).shares
     plan = np.exp(bias[0, :, None] / 0.2) * conditional(C, h, 0.2)[0]
-    expected = np.add.reduceat(plan[cost.row_groups.order], cost.row_groups.starts[:-1]) / plan.sum(0)
+    expected = np.add.reduceat(plan[cost.row_groups.order], cost.row_groups.starts[:-1]) / plan.sum(
+        0
+    )
     v, w = rng.random((1, 600)), rng.random((1, len(expected)))
     assert_close(kernels, shares.collect(kernels.asarray(v)), v @ expected.T, 1e-3)
     assert_close(kernels, shares.spread(kernels.asarray(w)), w @ expected, 1e-5)
@@ -142,7 +159,9 @@ def test_skipped_tiles_lose_nothing_far_from_the_origin(kernels, precision, rng)
     cost = Points(kernels.asarray(x[None]), kernels.asarray(y[None]), 2, 2.0, *groups)
     C, h = reference.costs(x, y)[None], 6 * (y - 1e6).sum(axis=1)[None]
     actual = kernels.softmin(cost, kernels.asarray(h), eps, precision)
-    assert_close(kernels, actual, softmin(C, h, eps), eps * (1e-3 if precision is np.float32 else 1e-9))
+    assert_close(
+        kernels, actual, softmin(C, h, eps), eps * (1e-3 if precision is np.float32 else 1e-9)
+    )
 
 
 @pytest.mark.parametrize("kind", FULL)
@@ -176,7 +195,9 @@ def test_extrapolation_solves_a_linear_map_in_as_many_steps_as_it_has_rates(kern
     history = History.empty(kernels.asarray(point), 5)
     for _ in range(7):  # past the depth, so that the ring wraps
         output = fixed + rates * (point - fixed)
-        mixed = kernels.extrapolate(history, kernels.asarray(output), kernels.asarray(output - point))
+        mixed = kernels.extrapolate(
+            history, kernels.asarray(output), kernels.asarray(output - point)
+        )
         point = kernels.to_host(mixed)
     np.testing.assert_allclose(point, fixed, atol=1e-6)
     history.count[:] = 0
@@ -188,7 +209,9 @@ def test_solve(kernels, rng):
     root, solution = rng.random((2, 41, 60)), rng.random((2, 41))
     matrix = root @ root.swapaxes(1, 2)
     right = np.einsum("bij,bj->bi", matrix, solution)
-    assert_close(kernels, kernels.solve(kernels.asarray(matrix), kernels.asarray(right)), solution, 1e-9)
+    assert_close(
+        kernels, kernels.solve(kernels.asarray(matrix), kernels.asarray(right)), solution, 1e-9
+    )
 
 
 @pytest.mark.parametrize("kind", ["sqeuclidean", "dense-transposed"])

@@ -22,7 +22,9 @@ def test_unbalanced_divergence_follows_its_definition(n, rho, backend, rng):
     x, y, a, b = rng.random((n, 2)), rng.random((n, 2)), histogram(rng, n, 1.5), histogram(rng, n)
 
     def value(*arguments, **options):
-        return gpuot.solve_sample(*arguments, reg=0.05, unbalanced=rho, backend=backend, **options).value
+        return gpuot.solve_sample(
+            *arguments, reg=0.05, unbalanced=rho, backend=backend, **options
+        ).value
 
     expected = value(x, y, a, b) - value(x, x, a, a) / 2 - value(y, y, b, b) / 2 + 0.05 * 0.5**2 / 2
     assert value(x, y, a, b, debias=True) == pytest.approx(expected, rel=1e-6)

@@ -30,7 +30,11 @@ FORMS = [
 
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_of_the_same_numbers(form, backend):
-    a, b, options = np.array([4, 2]), np.array([1, 2, 3]), {"reg": 2.0, "tol": 1e-9, "backend": backend}
+    a, b, options = (
+        np.array([4, 2]),
+        np.array([1, 2, 3]),
+        {"reg": 2.0, "tol": 1e-9, "backend": backend},
+    )
     expected = gpuot.solve(M * 1.0, a * 1.0, b * 1.0, **options).value
     assert gpuot.solve(form(M), form(a), form(b), **options).value == pytest.approx(expected)
     expected = gpuot.solve_sample(M * 1.0, 5.0 - M, **options).value
@@ -45,7 +49,11 @@ def test_any_sparse_format(layout):
 
 @pytest.mark.parametrize("n", [10, 800])
 def test_arguments_are_never_written_to(n, backend, rng):
-    C, x, a = read_only(rng.random((n, n))), read_only(rng.random((n, 2))), read_only(histogram(rng, n))
+    C, x, a = (
+        read_only(rng.random((n, n))),
+        read_only(rng.random((n, 2))),
+        read_only(histogram(rng, n)),
+    )
     start = read_only(np.zeros(n))
     result = gpuot.solve(C, a, a, 0.1, potentials_init=(start, start), backend=backend)
     assert_optimal(result, C, a, a)
@@ -54,7 +62,9 @@ def test_arguments_are_never_written_to(n, backend, rng):
         x *= 2
         return x @ y.T
 
-    assert_optimal(gpuot.solve_sample(x, x, a, a, in_place, 0.1, backend=backend), 2 * x @ x.T, a, a)
+    assert_optimal(
+        gpuot.solve_sample(x, x, a, a, in_place, 0.1, backend=backend), 2 * x @ x.T, a, a
+    )
 
 
 def test_totals_that_differ_by_rounding_count_against_the_tolerance(rng):

@@ -10,7 +10,12 @@ def test_solves_to_a_small_error_in_energy(edges, decades, rng):
     heads = (tails + rng.integers(1, 300, size=edges)) % 300
     weights, ground = 10 ** -rng.uniform(0, decades, edges), np.full(300, 1e-9)
     matrix = np.diag(ground)
-    for sign, rows, columns in [(1, tails, tails), (1, heads, heads), (-1, tails, heads), (-1, heads, tails)]:
+    for sign, rows, columns in [
+        (1, tails, tails),
+        (1, heads, heads),
+        (-1, tails, heads),
+        (-1, heads, tails),
+    ]:
         np.add.at(matrix, (rows, columns), sign * weights)
     expected = rng.normal(size=300)
     error = laplacian_solver(tails, heads, weights, ground)(matrix @ expected) - expected

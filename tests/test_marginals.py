@@ -33,21 +33,31 @@ def check_partial(result, C, a, b, mass):
 
 def test_kl_between_two_points_closed_form(backend):
     cost, a, b, reg, rho = 0.7, 2.0, 0.5, 0.1, (1.5, 0.4)
-    log_mass = (reg * np.log(a * b) + rho[0] * np.log(a) + rho[1] * np.log(b) - cost) / (reg + sum(rho))
+    log_mass = (reg * np.log(a * b) + rho[0] * np.log(a) + rho[1] * np.log(b) - cost) / (
+        reg + sum(rho)
+    )
     result = gpuot.solve([[cost]], [a], [b], reg, unbalanced=rho, tol=1e-10, backend=backend)
     assert result.plan[0, 0] == pytest.approx(np.exp(log_mass))
-    assert result.value == pytest.approx(reg * a * b + rho[0] * a + rho[1] * b - (reg + sum(rho)) * np.exp(log_mass))
+    assert result.value == pytest.approx(
+        reg * a * b + rho[0] * a + rho[1] * b - (reg + sum(rho)) * np.exp(log_mass)
+    )
 
 
 def test_kl_matches_a_general_solver(tiny, backend):
     C, a, b = tiny
-    expected = primal_optimum(C, a, b, 0.2, lambda p, q: 0.7 * kl_div(p, a).sum() + 0.3 * kl_div(q, b).sum())
-    assert gpuot.solve(C, a, b, 0.2, unbalanced=(0.7, 0.3), backend=backend).value == pytest.approx(expected)
+    expected = primal_optimum(
+        C, a, b, 0.2, lambda p, q: 0.7 * kl_div(p, a).sum() + 0.3 * kl_div(q, b).sum()
+    )
+    assert gpuot.solve(C, a, b, 0.2, unbalanced=(0.7, 0.3), backend=backend).value == pytest.approx(
+        expected
+    )
 
 
 def test_tv_matches_a_general_solver(tiny, backend):
     C, a, b = tiny
-    expected = primal_optimum(C, a, b, 0.2, lambda p, q: 0.2 * (abs(p - a).sum() + abs(q - b).sum()))
+    expected = primal_optimum(
+        C, a, b, 0.2, lambda p, q: 0.2 * (abs(p - a).sum() + abs(q - b).sum())
+    )
     result = gpuot.solve(C, a, b, 0.2, unbalanced=0.2, unbalanced_type="TV", backend=backend)
     assert result.value == pytest.approx(expected, rel=1e-4)
 
@@ -55,7 +65,9 @@ def test_tv_matches_a_general_solver(tiny, backend):
 @pytest.mark.parametrize("mass", [0.1, 0.7, 0.8])
 def test_partial_matches_a_general_solver(tiny, mass, backend):
     C, a, b = tiny
-    expected = primal_optimum(C, a, b, 0.2, constraints=lambda p, q: np.append(a - p, b - q), mass=mass)
+    expected = primal_optimum(
+        C, a, b, 0.2, constraints=lambda p, q: np.append(a - p, b - q), mass=mass
+    )
     assert gpuot.solve(C, a, b, 0.2, mass=mass, backend=backend).value == pytest.approx(expected)
 
 
@@ -107,7 +119,9 @@ def test_far_and_cut_off_points_are_dropped(n, wall, backend, rng):
 @pytest.mark.parametrize("kind", ["KL", "TV"])
 def test_clouds_so_far_apart_that_nothing_moves(n, kind, backend, rng):
     x, y = rng.random((n, 2)), rng.random((n, 2)) + 100
-    result = gpuot.solve_sample(x, y, reg=0.01, unbalanced=1.0, unbalanced_type=kind, backend=backend)
+    result = gpuot.solve_sample(
+        x, y, reg=0.01, unbalanced=1.0, unbalanced_type=kind, backend=backend
+    )
     assert result.converged
     assert result.value == pytest.approx(2.01)
 
@@ -119,7 +133,9 @@ class Band(gpuot.Marginal):
         self.factor = factor
 
     def update(self, softmin, weights, eps):
-        return np.clip(0.0, softmin - eps * np.log(self.factor), softmin + eps * np.log(self.factor))
+        return np.clip(
+            0.0, softmin - eps * np.log(self.factor), softmin + eps * np.log(self.factor)
+        )
 
     def penalty(self, marginal, weights):
         return np.zeros(len(weights))
@@ -150,13 +166,23 @@ def test_own_marginal_matches_a_general_solver(tiny, backend):
 
 @pytest.mark.parametrize("reg", [1e-2, 1e-5])
 def test_own_marginal_with_a_parameter_for_each_point(reg, rng):
-    x, y, a, b = rng.random((600, 2)), rng.random((500, 2)), histogram(rng, 600), histogram(rng, 500)
+    x, y, a, b = (
+        rng.random((600, 2)),
+        rng.random((500, 2)),
+        histogram(rng, 600),
+        histogram(rng, 500),
+    )
     rho = rng.uniform(0.1, 2, 600)
     result = gpuot.solve_sample(x, y, a, b, reg=reg, marginals=(OwnKL(rho), None))
     assert_optimal_kl(result, costs(x, y), a, b, (rho, np.inf))
 
 
-@given(seed=st.integers(0, 2**32), n=st.integers(1, 25), digits=st.floats(0, 6), share=st.floats(0.01, 1))
+@given(
+    seed=st.integers(0, 2**32),
+    n=st.integers(1, 25),
+    digits=st.floats(0, 6),
+    share=st.floats(0.01, 1),
+)
 def test_any_partial_problem_converges_between_its_bounds(seed, n, digits, share):
     rng = np.random.default_rng(seed)
     C, a, b = rng.normal(size=(n, 12)), histogram(rng, n, 2), histogram(rng, 12, 3)
@@ -174,4 +200,6 @@ def test_unbalanced_bounds_close_in_on_the_unregularised_cost(tiny, kind, rho, b
     for lower, upper in (rough.bounds, sharp.bounds):
         assert lower - 1e-5 <= sharp.value <= upper + 1e-5
     assert 0 <= sharp.bounds[1] - sharp.bounds[0] < 1e-4
-    assert gpuot.solve(C, a, b, method="proximal", **options).value == pytest.approx(sharp.value, abs=1e-5)
+    assert gpuot.solve(C, a, b, method="proximal", **options).value == pytest.approx(
+        sharp.value, abs=1e-5
+    )

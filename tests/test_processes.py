@@ -27,7 +27,9 @@ def run(tmp_path, code, **environment):
     script = tmp_path / "script.py"
     script.write_text(textwrap.dedent(code))
     command = [sys.executable, script]
-    return subprocess.run(command, env=ENVIRONMENT | environment, capture_output=True, timeout=300, check=True).stdout
+    return subprocess.run(
+        command, env=ENVIRONMENT | environment, capture_output=True, timeout=300, check=True
+    ).stdout
 
 
 def test_threads_get_the_serial_answers(rng):
@@ -67,7 +69,9 @@ def test_an_interrupt_ends_a_solve_that_would_take_hours():
         gpuot.solve_sample(x, y, metric=1.5, reg=1e-5)
     """
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    with subprocess.Popen(
+        command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
         try:
             child.stdout.readline()
             with pytest.raises(subprocess.TimeoutExpired):

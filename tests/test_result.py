@@ -12,7 +12,12 @@ from tests.reference import assert_optimal, costs, exact, histogram, plan_of
 
 @pytest.fixture
 def solved(backend, rng):
-    x, y, a, b = rng.random((30, 2)), rng.random((25, 2)), histogram(rng, 30, 2), histogram(rng, 25, 2)
+    x, y, a, b = (
+        rng.random((30, 2)),
+        rng.random((25, 2)),
+        histogram(rng, 30, 2),
+        histogram(rng, 25, 2),
+    )
     result = gpuot.solve_sample(x, y, a, b, reg=0.01, backend=backend)
     return result, x, y, b, assert_optimal(result, costs(x, y), a, b)
 
@@ -67,14 +72,18 @@ def test_a_label_for_every_point(rng):
 
 @pytest.mark.parametrize("as_cost", [np.asarray, sparse.csr_array])
 def test_samples_follow_the_plan(as_cost, backend, rng):
-    result = gpuot.solve(as_cost(rng.random((4, 5)) + 0.1), histogram(rng, 4), reg=0.2, backend=backend)
+    result = gpuot.solve(
+        as_cost(rng.random((4, 5)) + 0.1), histogram(rng, 4), reg=0.2, backend=backend
+    )
     counts = np.zeros((4, 5))
     np.add.at(counts, tuple(result.sample(200_000).T), 1)
     np.testing.assert_allclose(counts / 200_000, result.plan, atol=3e-3)
 
 
 def test_samples_follow_their_seed():
-    first, again, other = (gpuot.solve(np.eye(9), reg=1, random_state=seed).sample(30) for seed in (1, 1, 2))
+    first, again, other = (
+        gpuot.solve(np.eye(9), reg=1, random_state=seed).sample(30) for seed in (1, 1, 2)
+    )
     assert (first == again).all()
     assert (first != other).any()
 
@@ -102,7 +111,9 @@ def test_a_tolerance_below_rounding_is_given_up(options, backend, rng):
 
 
 def test_bounds_stay_finite_with_forbidden_pairs(backend, rng):
-    C = np.where((rng.random((20, 20)) < 0.3) | np.eye(20, dtype=bool), rng.random((20, 20)), np.inf)
+    C = np.where(
+        (rng.random((20, 20)) < 0.3) | np.eye(20, dtype=bool), rng.random((20, 20)), np.inf
+    )
     lower, upper = gpuot.solve(C, reg=1e-4, backend=backend).bounds
     assert lower - 1e-9 <= exact(C) <= upper < lower + 1e-3
 
@@ -144,7 +155,10 @@ def test_a_plan_too_large_is_refused_with_its_size(monkeypatch, rng):
 
 def test_changing_the_input_later_never_changes_the_answer(rng):
     small, large, x = rng.random((9, 9)), rng.random((800, 800)), rng.random((9, 2))
-    expected = gpuot.solve(small.copy(), reg=0.1).plan, gpuot.solve_sample(x.copy(), x[::-1].copy(), reg=0.1).plan
+    expected = (
+        gpuot.solve(small.copy(), reg=0.1).plan,
+        gpuot.solve_sample(x.copy(), x[::-1].copy(), reg=0.1).plan,
+    )
     results = gpuot.solve(small, reg=0.1), gpuot.solve_sample(x, x[::-1], reg=0.1)
     borrowing = gpuot.solve(large, reg=0.1)
     small *= 2
@@ -157,7 +171,14 @@ def test_changing_the_input_later_never_changes_the_answer(rng):
 
 def test_results_print_and_pickle(solved):
     result, *_ = solved
-    for word in ("converged=True", "marginal_error", "n_iter", "sinkhorn", result.backend, "reg=0.01"):
+    for word in (
+        "converged=True",
+        "marginal_error",
+        "n_iter",
+        "sinkhorn",
+        result.backend,
+        "reg=0.01",
+    ):
         assert word in str(result)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(result)).plan, result.plan)
 

@@ -19,7 +19,12 @@ from gpuot.geometry.function import FunctionGeometry
 type Metric = str | float | Callable[[Array, Array], ArrayLike]
 
 # The norm and the power. The cosine distance is half a squared distance between unit vectors.
-NAMED_METRICS = {"sqeuclidean": (2, 2.0), "euclidean": (2, 1.0), "cityblock": (1, 1.0), "cosine": (2, 2.0)}
+NAMED_METRICS = {
+    "sqeuclidean": (2, 2.0),
+    "euclidean": (2, 1.0),
+    "cityblock": (1, 1.0),
+    "cosine": (2, 2.0),
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,9 @@ class Cloud:
             raise ValueError(
                 f"{name} has shape {given.shape}, but it needs (n,), (n, d) or (batch, n, d), not empty"
             )
-        points = np.array(given[:, None] if given.ndim == 1 else given, np.float64, order="C", ndmin=3)
+        points = np.array(
+            given[:, None] if given.ndim == 1 else given, np.float64, order="C", ndmin=3
+        )
         return cls(name, backend.asarray(points), given.shape, given.dtype == np.float32)
 
     @property
@@ -86,7 +93,9 @@ class Clouds:
             largest = np.abs(points).max(axis=2, keepdims=True)
             if not largest.all():
                 at = first((largest == 0).reshape(cloud.shape[:-1] or cloud.shape))
-                raise ValueError(f"{cloud.name}{at} is zero, so it has no cosine distance to anything")
+                raise ValueError(
+                    f"{cloud.name}{at} is zero, so it has no cosine distance to anything"
+                )
             points = points / largest
             points /= np.sqrt(2 * np.square(points).sum(axis=2, keepdims=True))
         return points if len(points) == problems else np.repeat(points, problems, axis=0)

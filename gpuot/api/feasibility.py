@@ -34,7 +34,9 @@ def settle_masses(
     return marginals, ratio
 
 
-def check_feasible(geometry: Geometry, marginals: tuple[Marginal, Marginal], a: Array, b: Array) -> None:
+def check_feasible(
+    geometry: Geometry, marginals: tuple[Marginal, Marginal], a: Array, b: Array
+) -> None:
     """For a cost with forbidden pairs."""
     to_host, shared = geometry.backend.to_host, geometry.shape[0] == 1
     pairs = _allowed_pairs(geometry) if shared else None
@@ -42,7 +44,9 @@ def check_feasible(geometry: Geometry, marginals: tuple[Marginal, Marginal], a: 
         allowed = pairs if shared else _allowed_pairs(geometry.problem(index))
         if (cause := _obstacle(allowed, marginals, *weights)) is not None:
             which = f"problem {index}" if len(a) > 1 else "the problem"
-            raise ValueError(f"{which} is infeasible: with the pairs that the cost forbids, {cause}")
+            raise ValueError(
+                f"{which} is infeasible: with the pairs that the cost forbids, {cause}"
+            )
 
 
 def _allowed_pairs(geometry: Geometry):
@@ -55,7 +59,9 @@ def _allowed_pairs(geometry: Geometry):
         starts = np.append(0, np.cumsum(allowed.sum(axis=1)))
         listed = np.arange(m, dtype=np.int32) if block.columns is None else to_host(block.columns)
         columns = np.broadcast_to(listed, allowed.shape)[allowed]
-        parts.append(sparse.csr_array((np.ones(len(columns), bool), columns, starts), (len(allowed), m)))
+        parts.append(
+            sparse.csr_array((np.ones(len(columns), bool), columns, starts), (len(allowed), m))
+        )
         rows.append(block.rows)
     rows.append(np.setdiff1d(np.arange(n), np.concatenate([np.empty(0, int), *rows])))
     parts.append(sparse.csr_array((len(rows[-1]), m), dtype=bool))
@@ -92,7 +98,9 @@ def _most_flow(allowed, supply: Array, demand: Array) -> float:
     # Nodes: the rows, the columns, a hub that caps the total, the source and the sink.
     hub, sink = n + m, n + m + 2
     lengths = np.concatenate([np.diff(allowed.indptr), np.ones(m, int), [n, 1, 0]])
-    heads = np.concatenate([allowed.indices + n, np.full(m, sink), np.arange(n), [hub]], dtype=np.int32)
+    heads = np.concatenate(
+        [allowed.indices + n, np.full(m, sink), np.arange(n), [hub]], dtype=np.int32
+    )
     capacities = np.full(len(heads), FLOW_UNITS, np.int32)
     capacities[allowed.nnz : -1] = np.concatenate([demand, supply])
     starts = np.append(0, np.cumsum(lengths)).astype(np.int32)

@@ -25,7 +25,9 @@ def as_numbers(value: Any, name: str) -> Array:
     try:
         return array.astype(np.float32 if narrow else np.float64, copy=False)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must hold real numbers, with no NaN or missing value: {error}") from None
+        raise TypeError(
+            f"{name} must hold real numbers, with no NaN or missing value: {error}"
+        ) from None
 
 
 def first(mask: Array) -> str:
@@ -37,7 +39,9 @@ def as_finite(value: Any, name: str) -> Array:
     """As `as_numbers`, with no NaN or infinity."""
     array = as_numbers(value, name)
     if not np.isfinite(array).all():
-        kind, bad = ("NaN", np.isnan(array)) if np.isnan(array).any() else ("infinite", np.isinf(array))
+        kind, bad = (
+            ("NaN", np.isnan(array)) if np.isnan(array).any() else ("infinite", np.isinf(array))
+        )
         raise ValueError(f"{name} must be finite, but {name}{first(bad)} is {kind}")
     return array
 
@@ -52,7 +56,9 @@ def positive(value: Any, name: str, *, infinite: bool = False) -> float:
     if math.isnan(number):
         raise ValueError(f"{name} is NaN")
     if number <= 0:
-        raise ValueError(f"{name} must be positive, not {'negative' if number else 'zero'}: {number:g}")
+        raise ValueError(
+            f"{name} must be positive, not {'negative' if number else 'zero'}: {number:g}"
+        )
     if number == math.inf and not infinite:
         raise ValueError(f"{name} must be finite")
     return number
@@ -96,10 +102,14 @@ def as_weights(value: Any, name: str, size: int, points: str) -> Weights:
             f"it needs shape ({size},), or (batch, {size})"
         )
     if array.min() < 0:
-        raise ValueError(f"{name} has a negative weight: {name}{first(array < 0)} is {array[array < 0][0]:g}")
+        raise ValueError(
+            f"{name} has a negative weight: {name}{first(array < 0)} is {array[array < 0][0]:g}"
+        )
     empty = ~array.any(axis=-1)
     if empty.any():
-        raise ValueError(f"{name}{first(empty) if empty.ndim else ''} has no mass: all its weights are zero")
+        raise ValueError(
+            f"{name}{first(empty) if empty.ndim else ''} has no mass: all its weights are zero"
+        )
     single = array.dtype == np.float32
     half = getattr(value, "dtype", None) == np.float16
     rounding = 2e-3 if half else 2e-5 if single else SAME_MASS

@@ -46,7 +46,9 @@ def read_matrix(M: Any, backend: Backend) -> Given:
         return _read_sparse(M, backend)
     given = as_numbers(M, "M")
     if given.ndim not in (2, 3) or not given.size:
-        raise ValueError(f"M has shape {given.shape}, but it needs (n, m) or (batch, n, m), not empty")
+        raise ValueError(
+            f"M has shape {given.shape}, but it needs (n, m) or (batch, n, m), not empty"
+        )
     matrix = given.copy() if given.nbytes <= COPIED_BYTES else np.require(given, None, "CA")
     fingerprint = _fingerprint(matrix)
     forbids = fingerprint.dtype.kind != "f" and check_costs(matrix, "M")
@@ -62,7 +64,9 @@ def check_costs(costs: Array, name: str) -> bool:
     if np.isnan(least):
         raise ValueError(f"{name}{first(np.isnan(costs))} is NaN; use inf for a forbidden pair")
     if float(least) < -LARGEST_COST:
-        raise ValueError(f"{name}{first(costs == least)} is {least}, so the cost has no lower bound")
+        raise ValueError(
+            f"{name}{first(costs == least)} is {least}, so the cost has no lower bound"
+        )
     return bool(costs.max(initial=0.0) == np.inf)
 
 
@@ -84,7 +88,9 @@ def _read_sparse(M: Any, backend: Backend) -> Given:
     by_row = sparse.csr_array((costs.astype(np.float64), (pairs.row, pairs.col)), shape=M.shape)
     if check_costs(by_row.data, "M.data"):
         pairs, finite = by_row.tocoo(), by_row.data < np.inf
-        by_row = sparse.csr_array((pairs.data[finite], (pairs.row[finite], pairs.col[finite])), M.shape)
+        by_row = sparse.csr_array(
+            (pairs.data[finite], (pairs.row[finite], pairs.col[finite])), M.shape
+        )
 
     def compressed(matrix: Any) -> Compressed:
         indices = (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64))

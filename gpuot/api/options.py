@@ -58,7 +58,11 @@ def read_options(options: Options) -> Settings:
     """Check the options that need no other input."""
     for name in options.keys() - _KNOWN:
         close = difflib.get_close_matches(name, _KNOWN, 1)
-        hint = f"did you mean {close[0]!r}?" if close else "the options are " + ", ".join(sorted(_KNOWN))
+        hint = (
+            f"did you mean {close[0]!r}?"
+            if close
+            else "the options are " + ", ".join(sorted(_KNOWN))
+        )
         raise TypeError(f"unknown option {name!r}: {hint}")
     tol, max_iter = options.get("tol"), options.get("max_iter")
     progress, potentials = options.get("progress") or False, options.get("potentials_init")
@@ -115,7 +119,9 @@ def _marginals(options: Options) -> tuple[Marginal, Marginal]:
         rho = options["unbalanced"]
         pair = _pair(rho, "unbalanced") if np.ndim(rho) else (rho, rho)  # type: ignore[arg-type]
         rhos = (positive(side, "unbalanced", infinite=True) for side in pair)
-        source, target = (Exact() if r == math.inf else KL(r) if kind == "KL" else TV(r) for r in rhos)
+        source, target = (
+            Exact() if r == math.inf else KL(r) if kind == "KL" else TV(r) for r in rhos
+        )
         return source, target
     if kind != "KL":
         raise ValueError(f"unbalanced_type={kind!r} needs a penalty: set unbalanced too")

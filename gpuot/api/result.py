@@ -44,7 +44,9 @@ class Context:
     loan: Loan | None
 
 
-def _reads_cost[**P, R](method: Callable[Concatenate["Result", P], R]) -> Callable[Concatenate["Result", P], R]:
+def _reads_cost[**P, R](
+    method: Callable[Concatenate["Result", P], R],
+) -> Callable[Concatenate["Result", P], R]:
     @functools.wraps(method)
     def guarded(self: "Result", /, *args: P.args, **kwargs: P.kwargs) -> R:
         if self._context.loan is not None:
@@ -98,7 +100,9 @@ class Result:
             reached = f"the bounds are {self._outcome.gap:.2g} apart"
         rounding = max(float(each.iterate.rounding.max()) for each in self._outcome.solutions)
         max_iter = self._context.settings.max_iter
-        if self.n_iter < max_iter and (self._outcome.bounds or not 4 * rounding < self.marginal_error):
+        if self.n_iter < max_iter and (
+            self._outcome.bounds or not 4 * rounding < self.marginal_error
+        ):
             cause = "float64 can resolve no more at this reg. Raise tol or reg, or shrink the largest costs"
         else:
             cause = f"it stopped at max_iter={max_iter}. Raise max_iter, tol or reg"
@@ -210,11 +214,15 @@ class Result:
             return labels if self._context.batched else labels[0]
         return self._product(Plan.row_means, plan, as_finite(values, "values"), "values")
 
-    def _product(self, product: Callable[[Plan, Array], Array], plan: Plan, values: Array, name: str) -> Array:
+    def _product(
+        self, product: Callable[[Plan, Array], Array], plan: Plan, values: Array, name: str
+    ) -> Array:
         problems, size = plan.column.shape
         leading = 2 if self._context.batched and values.shape[:2] == (problems, size) else 1
         if values.shape[leading - 1 : leading] != (size,):
-            raise ValueError(f"{name} has shape {values.shape}, but it needs one row for each of {size} points")
+            raise ValueError(
+                f"{name} has shape {values.shape}, but it needs one row for each of {size} points"
+            )
         channels = values.reshape(problems if leading == 2 else 1, size, -1).astype(np.float64)
         result = product(plan, self._backend.asarray(channels))
         return self._array(result.reshape(*result.shape[:2], *values.shape[leading:]))
@@ -230,7 +238,9 @@ class Result:
             clouds = replace(clouds, source=source)
             geometry = clouds.read(cached=False).geometry
             even = np.ones_like(plan.column, shape=geometry.shape[:2])
-            plan = replace(plan, geometry=geometry.for_products(even, self._solution.problem.target.weights))
+            plan = replace(
+                plan, geometry=geometry.for_products(even, self._solution.problem.target.weights)
+            )
         mapped = self._array(plan.row_means(clouds.target.points))
         return mapped[..., 0] if len(clouds.source.shape) == 1 else mapped
 
@@ -255,5 +265,7 @@ class Result:
 
     def _clouds(self, wanted: str) -> Clouds:
         if self._context.clouds is None:
-            raise ValueError(f"{wanted} needs points, which a cost matrix lacks: use solve_sample or apply")
+            raise ValueError(
+                f"{wanted} needs points, which a cost matrix lacks: use solve_sample or apply"
+            )
         return self._context.clouds

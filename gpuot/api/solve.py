@@ -88,7 +88,10 @@ def solve_sample(
     if debias and options.get("marginals") is not None:
         raise ValueError("debias cannot be combined with marginals of your own")
     with np.errstate(all="ignore"):
-        source, target = Cloud.read(X_a, "X_a", settings.backend), Cloud.read(X_b, "X_b", settings.backend)
+        source, target = (
+            Cloud.read(X_a, "X_a", settings.backend),
+            Cloud.read(X_b, "X_b", settings.backend),
+        )
         clouds = Clouds(source, target, metric, settings.backend)
         described = f"X_a has shape {source.shape}", f"X_b has shape {target.shape}"
         result = _solve(clouds.read(), (a, b), described, reg, settings, clouds, debias=debias)
@@ -115,7 +118,9 @@ def _solve(
     given_a, given_b = map(as_weights, weights, "ab", geometry.shape[1:], described)
     batch = batch_size(**{"the cost": cost.batch}, a=given_a.batch, b=given_b.batch)
     a, b = (backend.asarray(given.repeated(batch or 1)) for given in (given_a, given_b))
-    marginals, ratio = settle_masses(settings.marginals, a, b, max(given_a.rounding, given_b.rounding))
+    marginals, ratio = settle_masses(
+        settings.marginals, a, b, max(given_a.rounding, given_b.rounding)
+    )
     tol = settings.tol or (1e-4 if cost.single and given_a.single and given_b.single else 1e-6)
     mismatch = 0.0
     if ratio is not None:
@@ -128,7 +133,11 @@ def _solve(
     problem = Problem(geometry, Side(marginals[0], a), Side(marginals[1], b))
     start = _warm_start(settings, problem)
     eps, aim = _read_reg(reg, problem, settings.method), tol - mismatch
-    reporting = progress_bar(eps, tol) if settings.progress is True else nullcontext(settings.progress or None)
+    reporting = (
+        progress_bar(eps, tol)
+        if settings.progress is True
+        else nullcontext(settings.progress or None)
+    )
     with reporting as report:
         monitor = Monitor(settings.max_iter, report)
         if settings.method == "proximal":
@@ -137,7 +146,9 @@ def _solve(
         elif debias and clouds is not None:
             within_a = replace(clouds, target=clouds.source).read().geometry
             within_b = replace(clouds, source=clouds.target).read().geometry
-            value, solutions = solve_divergence(problem, (within_a, within_b), eps, aim, monitor, start)
+            value, solutions = solve_divergence(
+                problem, (within_a, within_b), eps, aim, monitor, start
+            )
             outcome = Outcome(solutions, value)
         else:
             solution = Solution(problem, entropic.solve(problem, eps, aim, monitor, start), eps)
@@ -168,7 +179,9 @@ def _warm_start(settings: Settings, problem: Problem) -> Start | None:
         potential = as_finite(settings.potentials_init[index], name)
         if potential.shape not in (weights.shape, weights.shape[1:]):
             wanted = weights.shape if len(weights) > 1 else weights.shape[1:]
-            raise ValueError(f"{name} has shape {potential.shape}, but its weights have shape {wanted}")
+            raise ValueError(
+                f"{name} has shape {potential.shape}, but its weights have shape {wanted}"
+            )
         return np.add(np.zeros_like(weights), settings.backend.asarray(potential))
 
     # The first half-step answers the column potential, so the row one is only checked.

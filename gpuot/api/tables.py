@@ -43,17 +43,25 @@ def sparse(plan: Plan) -> list[Any]:
             entries += len(problem)
         seen += len(rows)
         if (needed := entries * SPARSE_ENTRY_BYTES * n / seen) > room:
-            raise MemoryError(f"the sparse plan would take about {_size(needed)}: lower reg, or note that {INSTEAD}")
+            raise MemoryError(
+                f"the sparse plan would take about {_size(needed)}: lower reg, or note that {INSTEAD}"
+            )
     lines, columns, values = map(np.concatenate, zip(*parts, strict=True))
     stacked = coo_array((values, (lines, columns)), shape=(problems * n, m)).tocsr()
-    return [stacked] if problems == 1 else [stacked[index * n : (index + 1) * n] for index in range(problems)]
+    return (
+        [stacked]
+        if problems == 1
+        else [stacked[index * n : (index + 1) * n] for index in range(problems)]
+    )
 
 
 def vote(plan: Plan, labels: Array) -> Array:
     """For each row, the label among (problems or 1, columns) that holds most of its mass."""
     backend, codes_by_label = plan.geometry.backend, dict[object, int]()
     # A label's code is where it first stands. Unlike sorting, this takes None among strings.
-    flat = [codes_by_label.setdefault(label, at) for at, label in enumerate(labels.ravel().tolist())]
+    flat = [
+        codes_by_label.setdefault(label, at) for at, label in enumerate(labels.ravel().tolist())
+    ]
     codes, classes = np.reshape(flat, labels.shape), np.array(list(codes_by_label.values()))
     most, winners = np.full(plan.row.shape, -1.0), np.zeros(plan.row.shape, int)
     for start in range(0, len(classes), LABELS_AT_ONCE):

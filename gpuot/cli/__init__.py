@@ -24,15 +24,21 @@ def _commands() -> None:
 @app.command(epilog="Example: gpuot color holiday.jpg sunset.jpg -o holiday-at-sunset.jpg")
 def color(
     source: Annotated[Path, typer.Argument(help="The photo to recolour.", readable=False)],
-    style: Annotated[Path, typer.Argument(help="The photo whose colours it takes.", readable=False)],
+    style: Annotated[
+        Path, typer.Argument(help="The photo whose colours it takes.", readable=False)
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="Its suffix sets the format.")],
     reg: Annotated[float, typer.Option(help="More is smoother and duller.")] = colors.DEFAULT_REG,
-    backend: Annotated[str | None, typer.Option(help="Where to compute.", show_default="numba")] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="Where to compute.", show_default="numba")
+    ] = None,
 ) -> None:
     """Give SOURCE the colours of STYLE."""
     photo, palette = read_photo(source, keep_levels=False), read_photo(style, keep_levels=True)
     check_destination(output, photo.mode, inputs=(source, style))
-    recoloured = colors.transfer(photo, palette, reg=reg, backend=backend, progress=sys.stderr.isatty())
+    recoloured = colors.transfer(
+        photo, palette, reg=reg, backend=backend, progress=sys.stderr.isatty()
+    )
     # The numbers are now the style's, so its profile says what colours they are.
     write_photo(recoloured, output, palette.info.get("icc_profile"))
 

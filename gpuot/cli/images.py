@@ -50,7 +50,9 @@ def _eight_bit(image: Image.Image, keep_levels: bool) -> Image.Image:
     if keep_levels and not 0 <= low <= high <= white or not np.isfinite(high - low):
         raise ValueError(f"its levels run from {low:g} to {high:g}, outside 0 to {white}")
     low, span = (0, white) if keep_levels else (low, high - low or 1)
-    grey = Image.fromarray(np.rint((levels.astype(np.float32) - low) * (255 / span)).astype(np.uint8))
+    grey = Image.fromarray(
+        np.rint((levels.astype(np.float32) - low) * (255 / span)).astype(np.uint8)
+    )
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray((levels != image.info["transparency"]) * np.uint8(255)))
     return grey
@@ -78,7 +80,9 @@ def write_photo(image: Image.Image, path: Path, profile: bytes | None) -> None:
     with _blame("write", path), tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder, path.name)
         lossy = path.suffix.lower() in (".jpg", ".jpeg", ".webp", ".avif")
-        image.save(draft, icc_profile=profile, **{"quality": QUALITY} if lossy else {"compress_level": 2})
+        image.save(
+            draft, icc_profile=profile, **{"quality": QUALITY} if lossy else {"compress_level": 2}
+        )
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

@@ -25,13 +25,17 @@ class CloudGeometry(FullGeometry[Points]):
 
     def table(self, rows: Array) -> Array:
         cost = self.cost
-        return self.backend.tabulate(Points(cost.x[:, rows], cost.y, cost.norm, cost.power), np.float64)
+        return self.backend.tabulate(
+            Points(cost.x[:, rows], cost.y, cost.norm, cost.power), np.float64
+        )
 
     def mean(self, a: Array, b: Array) -> Array:
         if not self.cost.quadratic:
             return super().mean(a, b)
         centre = (self.cost.y * b[:, :, None]).sum(axis=1, keepdims=True)
-        from_x, from_y = (np.square(side - centre).sum(axis=2) for side in (self.cost.x, self.cost.y))
+        from_x, from_y = (
+            np.square(side - centre).sum(axis=2) for side in (self.cost.x, self.cost.y)
+        )
         return np.add((a * from_x).sum(axis=1), (b * from_y).sum(axis=1))
 
     def probe(self, rows: Array, columns: Array) -> Array:
@@ -68,9 +72,9 @@ class CachedCloudGeometry(CloudGeometry):
     def __init__(self, cost: Points, backend: Backend) -> None:
         super().__init__(cost, backend)
         self._table: Array | None = None
-        both = np.concatenate([cost.x[0], cost.y[0]])
-        radius = (np.abs(both - both.mean(axis=0)) ** cost.norm).sum(axis=1).max()
-        self._largest_cost = (2 * float(radius) ** (1 / cost.norm)) ** cost.power
+        offsets = (side[0] - cost.y[0].mean(axis=0) for side in (cost.x, cost.y))
+        radii = (float(np.linalg.norm(side, cost.norm, axis=1).max()) for side in offsets)
+        self._largest_cost: float = sum(radii) ** cost.power
 
     def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
         _, n, m = self.shape

@@ -41,7 +41,9 @@ class FunctionGeometry(Geometry):
         for chosen in chunks(rows, problems * m):
             yield Block(chosen, None, self._costs(self.x[:, chosen], self.y))
 
-    def _by_rows(self, reduce: Callable[[Dense], tuple[Array, Array]], axis: int) -> tuple[Array, Array]:
+    def _by_rows(
+        self, reduce: Callable[[Dense], tuple[Array, Array]], axis: int
+    ) -> tuple[Array, Array]:
         parts = [reduce(Dense(block.costs)) for block in self.blocks(np.arange(self.shape[1]))]
         first, second = (np.concatenate(field, axis) for field in zip(*parts, strict=True))
         return first, second

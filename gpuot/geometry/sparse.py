@@ -38,7 +38,9 @@ class SparseGeometry(Direct[Sparse]):
                 last = starts[chosen + 1, None] - 1
                 at = starts[chosen, None] + np.arange(width, like=starts)
                 stored = np.minimum(at, last)
-                yield Block(chosen, columns[stored], np.where(at <= last, costs[stored], np.inf)[None])
+                yield Block(
+                    chosen, columns[stored], np.where(at <= last, costs[stored], np.inf)[None]
+                )
 
     def probe(self, rows: Array, columns: Array) -> Array:
         starts, _, costs = self.cost.by_row

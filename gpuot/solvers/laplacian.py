@@ -60,14 +60,18 @@ def laplacian_solver(
         _substitute(factor, solution)
         return solution
 
-    matrix, inverse = (LinearOperator((size, size), f, dtype=float) for f in (multiply, precondition))
+    matrix, inverse = (
+        LinearOperator((size, size), f, dtype=float) for f in (multiply, precondition)
+    )
     return lambda right: cg(matrix, right, rtol=RESIDUAL, maxiter=MOST_STEPS, M=inverse)[0]
 
 
 def _factorise(tails: Array, heads: Array, weights: Array, ground: Array) -> Factor:
     size, tips = len(ground), np.column_stack([heads, tails]).ravel().astype(np.int64)
     degree = np.bincount(tips, minlength=size)
-    graph = Graph(np.full(size, -1), np.empty_like(tips), tips, weights.copy(), degree, ground.copy())
+    graph = Graph(
+        np.full(size, -1), np.empty_like(tips), tips, weights.copy(), degree, ground.copy()
+    )
     _link(graph)
     room = 2 * len(weights) + size
     factor = Factor(
@@ -173,7 +177,11 @@ def _eliminate_all(
             partner = graph.tip[half ^ 1] = graph.tip[edges[low]]
             _attach(graph, half, partner)
             graph.degree[partner] += 1
-        factor.nodes[done], factor.pivots[done], factor.starts[done + 1] = node, pivot, start + count
+        factor.nodes[done], factor.pivots[done], factor.starts[done + 1] = (
+            node,
+            pivot,
+            start + count,
+        )
         graph.degree[node] = -1
         done += 1
     return done

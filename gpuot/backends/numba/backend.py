@@ -21,7 +21,11 @@ _NO_ENTROPY = np.empty((0, 0))
 
 def _exponents(h: Array, eps: float, precision: Precision) -> tuple[Array, Array]:
     """`h` in base 2, less a shift that makes it small enough for float32, and that shift."""
-    shift = h.max(axis=1, keepdims=True).clip(-1e300) if precision is np.float32 else np.zeros((len(h), 1))
+    shift = (
+        h.max(axis=1, keepdims=True).clip(-1e300)
+        if precision is np.float32
+        else np.zeros((len(h), 1))
+    )
     return np.multiply(h - shift, LOG2_E / eps, order="C"), shift
 
 
@@ -65,7 +69,9 @@ class NumbaBackend(HostBackend):
         # The kernels never hold the cost itself, but it is the bias less the exponent.
         entropies = np.zeros((len(h), cost.shape[1]))
         layout = lay_out(cost, bias, scale, np.float64)
-        log_sums, mean_bias = _reduce(layout, _groups(cost), bias.clip(-1e300)[..., None], entropies)
+        log_sums, mean_bias = _reduce(
+            layout, _groups(cost), bias.clip(-1e300)[..., None], entropies
+        )
         means = np.where(log_sums > -np.inf, mean_bias[:, :, 0] - log_sums + entropies, 0.0)
         return -log_sums / scale, means / scale
 
@@ -87,7 +93,9 @@ class NumbaBackend(HostBackend):
         in_exponents = Rule(float(rule.slope), rule.low * scale, rule.high * scale)
         row_bias = np.multiply(bias, scale, order="C")
         shifts = shift[:, 0] * scale
-        layout.run(rows.sweep_rows, groups, shifts, row_bias, in_exponents, log_sums, received, summary)
+        layout.run(
+            rows.sweep_rows, groups, shifts, row_bias, in_exponents, log_sums, received, summary
+        )
         row_softmin = log_sums / -scale
 
         log_units, sent, sizes = summary

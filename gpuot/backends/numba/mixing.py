@@ -43,9 +43,15 @@ def solve_all(matrices: Array, vectors: Array) -> None:
 
 
 @helper
-def extrapolate(history: History, problem: int, output: Array, residual: Array, scratch: Array) -> None:
+def extrapolate(
+    history: History, problem: int, output: Array, residual: Array, scratch: Array
+) -> None:
     """One problem's Anderson step, in place in `output`. `scratch` is (depth + 2, depth)."""
-    outputs, residuals, gram = history.outputs[problem], history.residuals[problem], history.gram[problem]
+    outputs, residuals, gram = (
+        history.outputs[problem],
+        history.residuals[problem],
+        history.gram[problem],
+    )
     depth, size = outputs.shape
     newest = history.count[problem] % depth
     history.count[problem] += 1

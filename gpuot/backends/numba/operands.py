@@ -46,7 +46,9 @@ class Layout:
 
     def by_tile(self, array: Array, fill: float, dtype: Any) -> Array:
         """An array whose last axis runs over the columns, sorted and padded as they are."""
-        return pad(array if self.order is None else array[..., self.order], fill, dtype, self.precision)
+        return pad(
+            array if self.order is None else array[..., self.order], fill, dtype, self.precision
+        )
 
     def by_column(self, array: Array) -> Array:
         """The inverse of `by_tile`."""
@@ -101,10 +103,14 @@ def _distance(cost: Points, bias: Array, scale: float, precision: Precision) -> 
         magnitude += scale * max(cost.power / 2, 2.0 ** (24 - 25 * cost.power))
     tiles, bias = _tiled(y, precision, precision), pad(bias, -np.inf, precision, precision)
     exponent = cost.power / cost.norm
-    return Distance(np.array(x, order="C"), tiles, bias, float(scale), cost.norm, exponent, magnitude)
+    return Distance(
+        np.array(x, order="C"), tiles, bias, float(scale), cost.norm, exponent, magnitude
+    )
 
 
-def lay_out(cost: Full, bias: Array, scale: float, precision: Precision, framed: bool = True) -> Layout:
+def lay_out(
+    cost: Full, bias: Array, scale: float, precision: Precision, framed: bool = True
+) -> Layout:
     """The layout for the exponents `bias - scale * cost`. In float32 no bias may be positive."""
     shape = (len(bias), *cost.shape[1:])
     if isinstance(cost, Dense):

@@ -1,13 +1,15 @@
 """How each kind of cost writes its exponents, `bias_j - scale * C_ij`, in base 2.
 
 The kernels go through the rows group by group, and through a group four rows at a time: a panel.
-Columns come in tiles, one vector wide. Each kind has two compiled methods:
+Columns come in tiles, one vector wide. Each kind has three compiled methods:
 
 `open(problem, rows, work)` lists in `work.tiles` the tiles that matter to a group. It returns
 their count, and the size of the terms that cancel in an exponent, which sets the rounding error.
 
 `fill(problem, four, count, work)` writes the listed tiles side by side into `work.panel`, less
 `work.offset` in each row, and each row's largest entry into `work.top`.
+
+`fetch(problem, row, at, like)` starts to read a tile that `fill` will want, if it is in memory.
 """
 
 import math
@@ -32,6 +34,7 @@ from gpuot.backends.numba.simd import (
     maximum,
     minimum,
     padded,
+    prefetch,
     sqrt,
     store,
     total,
@@ -108,6 +111,14 @@ def _close(work: Work, tops: tuple[Vector, ...]) -> None:
         work.top[row] = largest(tops[row])
 
 
+def _nothing_to_fetch(self: Any, problem: int, row: int, at: int, like: Array) -> None:
+    pass
+
+
+def _every_tile(self: Any, problem: int, rows: Array, work: Work) -> tuple[int, float]:
+    return len(work.tiles), self.magnitude[problem]
+
+
 class StoredRows(NamedTuple):
     """A matrix read along its rows."""
 
@@ -116,8 +127,10 @@ class StoredRows(NamedTuple):
     scale: float
     magnitude: Array
 
-    def open(self, problem: int, rows: Array, work: Work) -> tuple[int, float]:
-        return len(work.tiles), self.magnitude[problem]
+    open = _every_tile
+
+    def fetch(self, problem: int, row: int, at: int, like: Array) -> None:
+        prefetch(self.matrix, (_shared(self.matrix, problem), row, at), like)
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
         matrix, like = self.matrix[_shared(self.matrix, problem)], work.panel
@@ -151,7 +164,8 @@ class StoredColumns(NamedTuple):
     scale: float
     magnitude: Array
 
-    open = StoredRows.open
+    open = _every_tile
+    fetch = _nothing_to_fetch
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
         matrix = self.matrix[_shared(self.matrix, problem)]
@@ -177,7 +191,8 @@ class Distance(NamedTuple):
     exponent: float  # of the sum over the axes
     magnitude: Array
 
-    open = StoredRows.open  # type: ignore[assignment]
+    open = _every_tile
+    fetch = _nothing_to_fetch
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
         x, y = self.x[_shared(self.x, problem)], self.y[_shared(self.y, problem)]
@@ -230,6 +245,8 @@ class Quadratic(NamedTuple):
     y: Array  # (problems, tiles, axes, lanes)
     bias: Array
     scale: float
+
+    fetch = _nothing_to_fetch
 
     def open(self, problem: int, rows: Array, work: Work) -> tuple[int, float]:
         x, y = self.x[_shared(self.x, problem)], self.y[_shared(self.y, problem)]
@@ -312,27 +329,43 @@ def _fill(self: Any, problem: int, four: Four, count: int, work: Work) -> Any:
     return self.instance_class.fill
 
 
-overload_method(types.BaseNamedTuple, "open", jit_options=OPTIONS, strict=False)(_open)
-overload_method(types.BaseNamedTuple, "fill", jit_options=OPTIONS, strict=False)(_fill)
+def _fetch(self: Any, problem: int, row: int, at: int, like: Array) -> Any:
+    return self.instance_class.fetch
+
+
+# Numba calls these with types, and compiles the method that they return.
+for _name, _choose in [("open", _open), ("fill", _fill), ("fetch", _fetch)]:
+    overload_method(types.BaseNamedTuple, _name, jit_options=OPTIONS, strict=False)(_choose)
 
 
 @helper
 def four_rows(rows: Array, first: int) -> Four:
     """The rows of the panel that starts at `first`. A short last panel repeats its last row."""
     last = len(rows) - 1
-    return rows[first], rows[min(first + 1, last)], rows[min(first + 2, last)], rows[min(first + 3, last)]
+    return (
+        rows[first],
+        rows[min(first + 1, last)],
+        rows[min(first + 2, last)],
+        rows[min(first + 3, last)],
+    )
 
 
 @helper
-def exponentiate(work: Work, row: int, count: int) -> float:
-    """Turn a row of the panel into `2 ** (exponent - top)`, and return its sum."""
+def exponentiate(
+    cost: Operand, problem: int, rows: Array, first: int, row: int, count: int, work: Work
+) -> float:
+    """Turn a row of the panel at `first` into `2 ** (exponent - top)`, and return its sum.
+
+    Memory would be idle meanwhile, so it fetches a row of costs that the next panel will read.
+    """
     panel, width = work.panel, lanes(work.panel)
     top, floor = full(work.top[row], panel), negligible(panel)
-    result = 0.0
+    result, upcoming = 0.0, rows[min(first + row + PANEL_ROWS, len(rows) - 1)]
     for start in range(0, count, 32):  # short float32 sums, added up in float64
         partial = full(0.0, panel)
         for tile in range(start, min(start + 32, count)):
             at = (row, tile * width)
+            cost.fetch(problem, upcoming, tile * width, panel)
             partial += store(panel, at, exp2(load(panel, at, panel) - top, floor))
         result += total(partial)
     return result

@@ -57,7 +57,7 @@ def reduce_rows(
             cost.fill(problem, four_rows(rows, first), count, work)
             for row in range(min(PANEL_ROWS, len(rows) - first)):
                 at = problem, rows[first + row]
-                row_sum = exponentiate(work, row, count)
+                row_sum = exponentiate(cost, problem, rows, first, row, count, work)
                 log_sums[at] = _log_sum(work, row, row_sum)
                 if row_sum == 0:
                     continue
@@ -107,11 +107,13 @@ def sweep_rows(
             height = min(PANEL_ROWS, len(rows) - first)
             for row in range(height):
                 at = problem, rows[first + row]
-                row_sum = exponentiate(work, row, count)
+                row_sum = exponentiate(cost, problem, rows, first, row, count, work)
                 log_sum = log_sums[at] = _log_sum(work, row, row_sum) + shifts[problem]
                 if row_sum == 0:
                     continue
-                log_mass = bias[at] + (min(max(-rule.slope * log_sum, rule.low), rule.high) + log_sum)
+                log_mass = bias[at] + (
+                    min(max(-rule.slope * log_sum, rule.low), rule.high) + log_sum
+                )
                 if log_mass > log_unit + HEADROOM:
                     shrink = _flushed_exp2(log_unit - log_mass)
                     if sent > 0:
@@ -166,7 +168,7 @@ def sketch_rows(
             cost.fill(problem, four_rows(rows, first), count, work)
             for row in range(min(PANEL_ROWS, len(rows) - first)):
                 index, terms = rows[first + row], work.panel[row, : count * width]
-                row_sum = exponentiate(work, row, count)
+                row_sum = exponentiate(cost, problem, rows, first, row, count, work)
                 threshold = _threshold(terms, room)
                 # Systematic sampling: a term is drawn each time the running chance passes one.
                 chance, taken = (index * 0.6180339887498949) % 1.0, 0

@@ -10,7 +10,17 @@ import numpy as np
 from gpuot.backends.costs import Array
 from gpuot.backends.numba import threads
 from gpuot.backends.numba.operands import Layout
-from gpuot.backends.numba.simd import above, aligned, full, lanes, largest, load, maximum, store, total
+from gpuot.backends.numba.simd import (
+    above,
+    aligned,
+    full,
+    lanes,
+    largest,
+    load,
+    maximum,
+    store,
+    total,
+)
 from gpuot.jit import helper, kernel
 
 CHUNK = 512  # columns whose links are summed at once

@@ -85,7 +85,9 @@ class _Emitter:
     def splat(self, scalar: Any) -> Any:
         blank = ir.Constant(ir.VectorType(scalar.type, self.kind.lanes), ir.Undefined)
         first = self.builder.insert_element(blank, scalar, _INT32(0))
-        return self.builder.shuffle_vector(first, blank, ir.VectorType(_INT32, self.kind.lanes)(None))
+        return self.builder.shuffle_vector(
+            first, blank, ir.VectorType(_INT32, self.kind.lanes)(None)
+        )
 
     def number(self, value: float) -> Any:
         return self.floats([float(value)] * self.kind.lanes)
@@ -127,7 +129,9 @@ def _define(
     function: Any, typer: Callable[..., Any], emit: Callable[[_Emitter], Any], *kinds: Any
 ) -> None:
     type_callable(function)(lambda _context: typer)
-    lower_builtin(function, *(kinds or [types.VarArg(types.Any)]))(lambda *call: emit(_Emitter(*call)))
+    lower_builtin(function, *(kinds or [types.VarArg(types.Any)]))(
+        lambda *call: emit(_Emitter(*call))
+    )
 
 
 def _primitive(typer: Callable[..., Any]) -> Callable[[Callable[[_Emitter], Any]], Any]:
@@ -175,6 +179,16 @@ def store(e: _Emitter) -> Vector:
     return value
 
 
+@_primitive(lambda array, index, like: VectorType(array.dtype, like))
+def prefetch(e: _Emitter) -> Vector:
+    """`prefetch(array, index, like)`: start to bring what `load` would read into the L2 cache."""
+    first = e.builder.bitcast(e.address(), cgutils.voidptr_t)
+    for offset in range(0, e.kind.lanes * e.bits // 8, 64):
+        line = e.builder.gep(first, [_INT32(offset)])
+        e.call("prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
+    return e.number(0)
+
+
 @_primitive(lambda value, like: VectorType(like.dtype, like))
 def full(e: _Emitter) -> Vector:
     """`full(value, like)`: a number in every lane, in the dtype of an array or a vector."""
@@ -218,14 +232,18 @@ def total(e: _Emitter) -> Any:
 @_primitive(lambda value: types.float64)
 def largest(e: _Emitter) -> Any:
     """`largest(value)`: the maximum of the lanes."""
-    result = e.call(f"vector.reduce.fmax.{e.suffix}", e.floats.element, e.vector(0), flags=("nnan",))
+    result = e.call(
+        f"vector.reduce.fmax.{e.suffix}", e.floats.element, e.vector(0), flags=("nnan",)
+    )
     return e.context.cast(e.builder, result, e.kind.dtype, types.float64)
 
 
 def _exp2_coefficients(degree: int) -> Array:
     # Fitting (2^x - 1) / x keeps 2^0 exactly one.
     def slope(x: Array) -> Array:
-        return np.asarray(sum(math.log(2) ** (k + 1) * x**k / math.factorial(k + 1) for k in range(20)))
+        return np.asarray(
+            sum(math.log(2) ** (k + 1) * x**k / math.factorial(k + 1) for k in range(20))
+        )
 
     fit = Chebyshev.interpolate(slope, degree - 1, domain=(-0.5, 0.5))
     return np.append(1.0, fit.convert(kind=Polynomial).coef)

@@ -71,11 +71,15 @@ class Annealer:
         """Iterate at one `eps` until `tol` is met, rounding forbids it, or the steps run out."""
         monitor, backend = self.monitor, self.problem.geometry.backend
         newton = self._newton(eps)
-        loop = Sinkhorn(self.problem, self._operator(eps), eps, tol, self._precision(eps, newton), newton)
+        loop = Sinkhorn(
+            self.problem, self._operator(eps), eps, tol, self._precision(eps, newton), newton
+        )
         iterates, last = loop.run(g), monitor.used + min(steps, monitor.left)
         errors: list[float] = []
         while True:
-            unread = [next(iterates) for _ in range(min(backend.steps_per_read, last - monitor.used))]
+            unread = [
+                next(iterates) for _ in range(min(backend.steps_per_read, last - monitor.used))
+            ]
             worst = np.stack([(it.error, it.rounding) for it in unread]).max(axis=2)
             read_errors, roundings = backend.to_host(worst).T.tolist()
             error, rounding, rough = read_errors[-1], roundings[-1], loop.precision is np.float32
@@ -107,6 +111,8 @@ class Annealer:
 
     def _precision(self, eps: float, newton: Newton | None) -> Precision:
         # Where eps dwarfs the cost, a rounding error of a share of eps would swamp the value.
-        in_range = 1e-30 < eps < min(10 * self.task.spread, 1e30) and self.float32_noise < 1e-3 * eps
+        in_range = (
+            1e-30 < eps < min(10 * self.task.spread, 1e30) and self.float32_noise < 1e-3 * eps
+        )
         sweeps_dominate = newton is None or not newton.exact
         return np.float32 if in_range and sweeps_dominate else np.float64

@@ -26,7 +26,9 @@ class Extent(NamedTuple):
 def extent(geometry: Geometry) -> Extent:
     """One pass over the cost."""
     problems, n, m = geometry.shape
-    least, greatest = (geometry.backend.asarray(np.full(problems, sign * np.inf)) for sign in (1, -1))
+    least, greatest = (
+        geometry.backend.asarray(np.full(problems, sign * np.inf)) for sign in (1, -1)
+    )
     allowed = 0
     for block in geometry.blocks(np.arange(n)):
         finite = block.costs < np.inf
@@ -39,7 +41,9 @@ def extent(geometry: Geometry) -> Extent:
 def contraction(solution: Solution) -> float | None:
     """Birkhoff's bound on the factor by which a plain iteration shrinks the Hilbert distance."""
     least, greatest, forbidden = extent(solution.problem.geometry)
-    factor = 1.0 if forbidden else math.tanh(float((greatest - least).max()) / (2 * solution.eps)) ** 2
+    factor = (
+        1.0 if forbidden else math.tanh(float((greatest - least).max()) / (2 * solution.eps)) ** 2
+    )
     for side in (solution.problem.source, solution.problem.target):
         rule = side.marginal.rule(solution.eps)
         if rule is None:
@@ -62,7 +66,10 @@ def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
 
     f = transform(geometry, g, target, source)
     g = transform(geometry.T, f, source, target)
-    terms = [_built_in(source).conjugate(f, source.weights), _built_in(target).conjugate(g, target.weights)]
+    terms = [
+        _built_in(source).conjugate(f, source.weights),
+        _built_in(target).conjugate(g, target.weights),
+    ]
     return np.subtract(terms[0] + terms[1], SLACK * (np.abs(terms[0]) + np.abs(terms[1])))
 
 
@@ -81,7 +88,9 @@ def upper_bound(solution: Solution) -> Array:
         bound = plan.cost() + source.marginal.penalty(plan.row_sums(), source.weights)
         bound += target.marginal.penalty(plan.T.row_sums(), target.weights)
     # The plan's entries are only as precise as their exponents.
-    size = (iterate.sent * np.abs(iterate.f)).sum(axis=1) + (iterate.wanted * np.abs(iterate.plain)).sum(axis=1)
+    size = (iterate.sent * np.abs(iterate.f)).sum(axis=1) + (
+        iterate.wanted * np.abs(iterate.plain)
+    ).sum(axis=1)
     exponents = size / np.maximum(iterate.sent.sum(axis=1), TINY) / solution.eps
     return np.add(bound, SLACK * (1 + exponents / 16) * np.abs(bound))
 
@@ -114,7 +123,9 @@ def _rounded_cost(problem: Problem, plan: Plan) -> Array:
 
 def _unit_cost(geometry: Geometry, spare_rows: Array, spare_columns: Array) -> Array:
     """At most what it costs to move one more unit between the spare capacities."""
-    rows, columns = (np.where(s.any(axis=1, keepdims=True), s, 1.0) for s in (spare_rows, spare_columns))
+    rows, columns = (
+        np.where(s.any(axis=1, keepdims=True), s, 1.0) for s in (spare_rows, spare_columns)
+    )
     rows, columns = (s / s.sum(axis=1, keepdims=True) for s in (rows, columns))
     by_product = geometry.mean(rows, columns)
     if np.isfinite(by_product).all():

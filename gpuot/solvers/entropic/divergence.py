@@ -35,7 +35,10 @@ def solve_divergence(
     """`within` holds the costs from each measure to itself. Only `problem` reports to `monitor`."""
     source, target = problem.source, problem.target
     problems = [problem] + [
-        replace(problem.on(geometry, side.weights, side.weights), symmetric=source.marginal == target.marginal)
+        replace(
+            problem.on(geometry, side.weights, side.weights),
+            symmetric=source.marginal == target.marginal,
+        )
         for geometry, side in zip(within, (source, target), strict=True)
     ]
     monitors = [monitor, Monitor(monitor.max_iter), Monitor(monitor.max_iter)]
@@ -52,7 +55,9 @@ def solve_divergence(
     divergence = solve_all(tol, [start, None, None])
     # For near measures this is a small difference of large terms, which need more digits.
     iterates = [solution.iterate for solution in divergence.solutions]
-    doubt = sum(reg * it.sent.sum(axis=1) * (it.rounding / 8 + SLOWNESS * it.error**2) for it in iterates)
+    doubt = sum(
+        reg * it.sent.sum(axis=1) * (it.rounding / 8 + SLOWNESS * it.error**2) for it in iterates
+    )
     needs_digits = tol > REFINED_TOL and bool((np.abs(divergence.value) < 100 * doubt).any())
     if needs_digits and min(watcher.left for watcher in monitors) > 0:
         return solve_all(REFINED_TOL, [Start(it.g, reg) for it in iterates])

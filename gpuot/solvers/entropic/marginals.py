@@ -175,7 +175,10 @@ class Partial(BuiltIn):
     def _fill(self, prices: Array, weights: Array) -> tuple[Array, Array, Array, Array]:
         """Sorted by price: prices, weights, the weight before each, and the last price needed."""
         order = np.argsort(prices, axis=1)
-        prices, weights = np.take_along_axis(prices, order, 1), np.take_along_axis(weights, order, 1)
+        prices, weights = (
+            np.take_along_axis(prices, order, 1),
+            np.take_along_axis(weights, order, 1),
+        )
         before = np.cumsum(weights, axis=1) - weights
         needed = (before < self.mass) & (weights > 0)
         return prices, weights, before, np.where(needed, prices, -np.inf).max(axis=1, keepdims=True)

@@ -76,7 +76,13 @@ class Newton:
         return self.problem.target.update(moved, self.eps)
 
     def _soft_shift(
-        self, iterate: Iterate, shares: Shares, sent: Array, wanted: Array, demand: Array, damping: Array
+        self,
+        iterate: Iterate,
+        shares: Shares,
+        sent: Array,
+        wanted: Array,
+        demand: Array,
+        damping: Array,
     ) -> Array:
         """The step where potentials follow their softmin only in part, which lets mass leak."""
         source, target, eps = self.problem.source, self.problem.target, self.eps

@@ -56,7 +56,9 @@ class Plan:
     def blocks(self, rows: Array | None = None) -> Iterator[Block]:
         """Rows of the plan, which stand where a block has costs."""
         for block in self.geometry.blocks(np.arange(self.row.shape[1]) if rows is None else rows):
-            column = self.column[:, None] if block.columns is None else self.column[:, block.columns]
+            column = (
+                self.column[:, None] if block.columns is None else self.column[:, block.columns]
+            )
             exponents = self.row[:, block.rows, None] + column - block.costs
             yield block._replace(costs=np.exp(exponents / self.eps))
 
@@ -121,7 +123,9 @@ class Solution:
         """The plan whose error the solver measured."""
         source, target, eps = self.problem.source, self.problem.target, self.eps
         row, column = source.fold(self.iterate.f, eps), target.fold(self.g, eps)
-        return Plan(self.problem.geometry.for_products(source.weights, target.weights), row, column, eps)
+        return Plan(
+            self.problem.geometry.for_products(source.weights, target.weights), row, column, eps
+        )
 
     @property
     def value(self) -> Array:

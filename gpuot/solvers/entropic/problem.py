@@ -78,7 +78,9 @@ class Iterate(NamedTuple):
         """This iterate for the problems in `keep`, and the other for the rest."""
         masks = {1: keep, 2: keep[:, None]}
         pairs = zip(self, other, strict=True)
-        return self._make(new if new is old else np.where(masks[new.ndim], new, old) for new, old in pairs)
+        return self._make(
+            new if new is old else np.where(masks[new.ndim], new, old) for new, old in pairs
+        )
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,9 @@ class Problem:
     @property
     def built_in(self) -> bool:
         """Whether neither marginal is the user's own, which might be tied to these very points."""
-        return isinstance(self.source.marginal, BuiltIn) and isinstance(self.target.marginal, BuiltIn)
+        return isinstance(self.source.marginal, BuiltIn) and isinstance(
+            self.target.marginal, BuiltIn
+        )
 
     def on(self, geometry: Geometry, a: Array, b: Array) -> Self:
         """The same kind of problem on other data."""
@@ -150,7 +154,20 @@ class Problem:
         row_term = source.marginal.dual(f, sent, source.weights)
         column_term = target.marginal.dual(plain, wanted, target.weights)
         dual = row_term + column_term - eps * wanted.sum(axis=1)
-        noise = eps * mass * sweep.rounding / 8 + 16 * FLOAT64_UNIT * (size + np.abs(dual) + eps * mass)
+        noise = eps * mass * sweep.rounding / 8 + 16 * FLOAT64_UNIT * (
+            size + np.abs(dual) + eps * mass
+        )
         return Iterate(
-            g, f, row_softmin, column_softmin, plain, sent, received, wanted, error, rounding, dual, noise
+            g,
+            f,
+            row_softmin,
+            column_softmin,
+            plain,
+            sent,
+            received,
+            wanted,
+            error,
+            rounding,
+            dual,
+            noise,
         )

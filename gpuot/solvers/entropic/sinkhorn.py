@@ -71,4 +71,6 @@ class Sinkhorn:
         gain, noise = trial.dual - best.dual, trial.dual_noise + best.dual_noise
         no_worse = (gain >= -noise) & (trial.error < 2 * best.error)
         better = (gain > noise) | no_worse | (trial.error <= self.tol)
-        return np.logical_and(better & np.isfinite(trial.dual + trial.error), ~(best.error <= self.tol))
+        return np.logical_and(
+            better & np.isfinite(trial.dual + trial.error), ~(best.error <= self.tol)
+        )

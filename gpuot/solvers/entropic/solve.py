@@ -48,7 +48,9 @@ def solve(
     return iterate
 
 
-def _presolved(problem: Problem, task: Task, monitor: Monitor, start: Start | None) -> Together | None:
+def _presolved(
+    problem: Problem, task: Task, monitor: Monitor, start: Start | None
+) -> Together | None:
     """Small problems, in the backend's own loop, with where each unfinished one got to."""
     source, target = problem.source, problem.target
     g, first_eps = start or flat_start(problem, task)
@@ -58,7 +60,9 @@ def _presolved(problem: Problem, task: Task, monitor: Monitor, start: Start | No
         if row_rule is None or column_rule is None or monitor.left < 2:
             return None
         stages.append(Stage(eps, tol, row_rule, column_rule))
-    presolved = problem.geometry.presolve(source.weights, target.weights, g, stages, monitor.left - 1)
+    presolved = problem.geometry.presolve(
+        source.weights, target.weights, g, stages, monitor.left - 1
+    )
     if presolved is None:
         return None
     for stage, error in presolved.trace[: monitor.left - 1]:
@@ -95,7 +99,11 @@ def _alone(problem: Problem, task: Task, monitor: Monitor, start: Start | None) 
     problem = replace(problem, symmetric=False)
     if start is None:
         use_coarse = coarse is not None and problem.built_in
-        start = coarse_start(problem, task, coarse, _roughly) if use_coarse else flat_start(problem, task)
+        start = (
+            coarse_start(problem, task, coarse, _roughly)
+            if use_coarse
+            else flat_start(problem, task)
+        )
     return Annealer(problem, task, monitor).anneal(start.g, start.eps or task.reg, monitor.left)
 
 

@@ -58,4 +58,6 @@ class SparseNewton(Newton):
         weights = values * backend.to_host(coupled)[0, columns]
         ground = np.append(backend.to_host(grounded)[0], np.full(m, 1e-30))
         solve = laplacian_solver(rows, n + columns, weights, ground)
-        return lambda right: backend.asarray(solve(np.pad(backend.to_host(right)[0], (0, m)))[None, :n])
+        return lambda right: backend.asarray(
+            solve(np.pad(backend.to_host(right)[0], (0, m)))[None, :n]
+        )

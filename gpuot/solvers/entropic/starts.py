@@ -11,9 +11,8 @@ from gpuot.solvers.entropic.annealing import Task
 from gpuot.solvers.entropic.marginals import KL, TV
 from gpuot.solvers.entropic.problem import Iterate, Problem
 
-import os
 EASY_SHARE = 1 / 30  # of the cost's spread: the eps that is easy from a flat potential
-RESOLUTION = float(os.environ.get("RES", 0.1))
+RESOLUTION = 0.1  # of the gap between a coarse row's best columns: the least eps it resolves
 
 
 class Start(NamedTuple):
@@ -42,7 +41,10 @@ def flat_start(problem: Problem, task: Task) -> Start:
 
 
 def coarse_start(
-    problem: Problem, task: Task, coarse: Coarse, solve: Callable[[Problem, float, Start | None], Iterate]
+    problem: Problem,
+    task: Task,
+    coarse: Coarse,
+    solve: Callable[[Problem, float, Start | None], Iterate],
 ) -> Start:
     """The coarse problem's potential, at the least `eps` that it can resolve."""
     small = problem.on(coarse.geometry, coarse.a, coarse.b)

@@ -1,0 +1,1 @@
+"""The asv suite, and the workloads that it shares with the race."""
