@@ -72,9 +72,8 @@ def row(name, seed, peers_python):
                     times[peer] = seconds
         ours = run(sys.executable, file.name, "gpuot", LONGEST)
     if ours is None or not times:
-        return (
-            f"| {description} | {'no peer finished' if ours else 'gpuot missed'} | | | {target}x |"
-        )
+        failure = "no peer finished" if ours else "gpuot missed"
+        return f"| {description} | {failure} | | | {target}x |"
     best = min(times, key=times.get)
     lead = times[best] / ours
     return f"| {description} | {best}, {_time(times[best])} | {_time(ours)} | {lead:.1f}x | {target}x |"

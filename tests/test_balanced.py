@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import gpuot
-from gpuot.api import clouds
+from gpuot.backends import load_backend
 from tests.reference import assert_optimal, costs, exact, histogram, linear, objective, sinkhorn
 
 
@@ -26,7 +26,7 @@ def test_two_by_two_closed_form(backend):
 
 
 def test_gaussians_match_their_closed_form():
-    # The optimal coupling of N(0, s^2) and N(0, t^2) has covariance sqrt(s^2 t^2 + reg^2/16) - reg/4.
+    # The coupling of N(0, s^2) and N(0, t^2) has covariance sqrt(s^2 t^2 + reg^2/16) - reg/4.
     grid, reg = np.linspace(-12, 12, 1500), 0.3
     a, b = (np.exp(-0.5 * (grid / width) ** 2) for width in (1.0, 0.7))
     result = gpuot.solve_sample(grid, grid + 2, a / a.sum(), b / b.sum(), reg=reg, tol=1e-9)
@@ -49,7 +49,7 @@ def test_metric_matches_the_textbook_iteration(metric, backend, rng):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize(("axes", "tol"), [(2, 1e-3), (3, 1e-9), (40, 1e-4)])
+@pytest.mark.parametrize(("axes", "tol"), [(2, 1e-3), (3, 1e-9), (40, 1e-4), (100, 1e-7)])
 def test_large_clouds(metric, axes, tol, rng):
     x, y = rng.random((900, axes)) ** 2, rng.random((700, axes)) + 0.1
     a, b, C = histogram(rng, 900), histogram(rng, 700), costs(x, y, metric)
@@ -63,7 +63,7 @@ def test_lopsided_sizes(n, m, backend, rng):
 
 
 def test_function_too_large_to_store(monkeypatch, backend, rng):
-    monkeypatch.setattr(clouds, "CACHE_BYTES", 0)
+    monkeypatch.setattr(type(load_backend(backend)), "cache_bytes", lambda _: 0)
     x, y = rng.random((260, 2)), rng.random((240, 2))
     C = chebyshev(x, y)
     for reg in (1e-2, 1e-5):

@@ -6,9 +6,8 @@ from scipy import sparse
 from scipy.special import logsumexp, softmax
 
 from gpuot.backends import load_backend
-from gpuot.backends.costs import Compressed, Dense, Groups, Points, Sparse
+from gpuot.backends.costs import Compressed, Dense, Points, Sparse
 from gpuot.backends.protocol import History, Rule, Stage
-from gpuot.geometry.partition import partition
 from tests import reference
 
 POINTS = {
@@ -33,6 +32,10 @@ def kernels(backend):
         yield load_backend(backend)
 
 
+def groups_of(kernels, points, count):
+    return kernels.partition(kernels.asarray(points), kernels.asarray(np.ones(len(points))), count)
+
+
 def build(kernels, kind, rng, n, m, problems=1, grouped=False):
     """A cost for the kernels, and the same as a (problems, n, m) array."""
     norm, power, axes = POINTS.get(kind, (2, 2.0, 2))
@@ -43,7 +46,7 @@ def build(kernels, kind, rng, n, m, problems=1, grouped=False):
             for pair in zip(x, y, strict=True)
         ]
     )
-    rows, columns = (partition(z[0], np.ones(len(z[0])), -(-len(z[0]) // 9)).groups for z in (x, y))
+    rows, columns = (groups_of(kernels, z[0], -(-len(z[0]) // 9)) for z in (x, y))
     rows, columns = (rows, columns) if grouped else (None, None)
     put = kernels.asarray
     if kind in POINTS:
@@ -155,7 +158,7 @@ def test_shares(kernels, kind, precision, rng):
 @precisions
 def test_skipped_tiles_lose_nothing_far_from_the_origin(kernels, precision, rng):
     x, y, eps = rng.random((900, 2)) + 1e6, rng.random((1100, 2)) + 1e6 + 3, 1e-4
-    groups = [partition(z, np.ones(len(z)), 60).groups for z in (x, y)]
+    groups = [groups_of(kernels, z, 60) for z in (x, y)]
     cost = Points(kernels.asarray(x[None]), kernels.asarray(y[None]), 2, 2.0, *groups)
     C, h = reference.costs(x, y)[None], 6 * (y - 1e6).sum(axis=1)[None]
     actual = kernels.softmin(cost, kernels.asarray(h), eps, precision)
@@ -200,7 +203,7 @@ def test_extrapolation_solves_a_linear_map_in_as_many_steps_as_it_has_rates(kern
         )
         point = kernels.to_host(mixed)
     np.testing.assert_allclose(point, fixed, atol=1e-6)
-    history.count[:] = 0
+    history.steps[:] = 0
     ones = kernels.asarray(np.ones((2, 37)))
     assert_close(kernels, kernels.extrapolate(history, ones, ones), np.ones((2, 37)), 0)
 
@@ -227,10 +230,19 @@ def test_presolve_reports_its_true_error(kind, rng):
     assert (solved.stages_met == 2).all()
 
 
-def test_groups_cover_every_point_once_and_stay_small_among_duplicates(rng):
+def test_groups_cover_every_point_once_and_stay_small_among_duplicates(kernels, rng):
     points = np.concatenate([np.zeros((5000, 2)), rng.random((300, 2))])
-    groups, weights, centres = partition(points, np.ones(5300), 64)
-    assert isinstance(groups, Groups)
-    assert sorted(groups.order) == list(range(5300))
-    assert 1 <= np.diff(groups.starts).min() <= np.diff(groups.starts).max() <= 8 * 5300 / 64
-    np.testing.assert_allclose(weights @ centres, points.sum(axis=0))
+    order, starts = map(kernels.to_host, groups_of(kernels, points, 64))
+    assert sorted(order) == list(range(5300))
+    assert 1 <= np.diff(starts).min() <= np.diff(starts).max() <= 8 * 5300 / 64
+
+
+def test_groups_are_compact(kernels, rng):
+    points = rng.random((4000, 2)) * [4, 1] + 1e6
+    groups = groups_of(kernels, points, 64)
+    order, starts = map(kernels.to_host, groups)
+    members = np.split(points[order], starts[1:-1])
+    assert np.mean([each.var(axis=0).sum() for each in members]) < 1.5 * (4 / 64) / 6  # a square's
+    assert_close(
+        kernels, groups.sums(kernels.asarray(points.T)).T, [each.sum(0) for each in members], 1e-3
+    )

@@ -83,5 +83,6 @@ def test_an_interrupt_ends_a_solve_that_would_take_hours():
 
 
 def test_importing_loads_nothing_heavy(tmp_path):
-    code = "import sys, gpuot; print(sorted({'numba', 'scipy', 'rich', 'PIL', 'torch'} & set(sys.modules)))"
+    heavy = {"numba", "scipy", "rich", "PIL", "torch", "cupy"}
+    code = f"import sys, gpuot; print(sorted({heavy} & set(sys.modules)))"
     assert run(tmp_path, code).strip() == b"[]"

@@ -12,7 +12,7 @@ from gpuot.api.inputs import as_finite, as_numbers, batch_size, first, positive
 from gpuot.api.matrices import LARGEST_COST, Given, check_costs
 from gpuot.backends.costs import Array, Points
 from gpuot.backends.protocol import Backend
-from gpuot.geometry.base import CACHE_BYTES, Geometry
+from gpuot.geometry.base import Geometry
 from gpuot.geometry.cloud import CloudGeometry
 from gpuot.geometry.function import FunctionGeometry
 
@@ -42,7 +42,8 @@ class Cloud:
         given = as_finite(value, name)
         if given.ndim not in (1, 2, 3) or not given.size:
             raise ValueError(
-                f"{name} has shape {given.shape}, but it needs (n,), (n, d) or (batch, n, d), not empty"
+                f"{name} has shape {given.shape}, but it needs (n,), (n, d) or (batch, n, d), "
+                "not empty"
             )
         points = np.array(
             given[:, None] if given.ndim == 1 else given, np.float64, order="C", ndmin=3
@@ -69,8 +70,8 @@ class Clouds:
         source, target = self.source, self.target
         if source.points.shape[2] != target.points.shape[2]:
             raise ValueError(
-                f"{source.name} has shape {source.shape} and {target.name} has shape {target.shape}: "
-                "their points differ in dimension"
+                f"{source.name} has shape {source.shape} and {target.name} has shape "
+                f"{target.shape}: their points differ in dimension"
             )
         batch = batch_size(**{source.name: source.batch, target.name: target.batch})
         x, y = (self._placed(cloud, batch or 1) for cloud in (source, target))
@@ -78,7 +79,7 @@ class Clouds:
         forbids = False
         if callable(self.metric):
             geometry = FunctionGeometry(_checked(self.metric), x, y, self.backend)
-            if cached and math.prod(geometry.shape) * 8 <= CACHE_BYTES:
+            if cached and math.prod(geometry.shape) * 8 <= self.backend.cache_bytes():
                 geometry = geometry.tabulated()
                 forbids = bool(geometry.cost.matrix.max() == np.inf)
         else:

@@ -1,5 +1,7 @@
 """Checks that a problem has a plan at all: masses that agree, and enough allowed pairs."""
 
+from typing import Any
+
 import numpy as np
 
 from gpuot.backends.costs import Array
@@ -38,39 +40,18 @@ def check_feasible(
     geometry: Geometry, marginals: tuple[Marginal, Marginal], a: Array, b: Array
 ) -> None:
     """For a cost with forbidden pairs."""
-    to_host, shared = geometry.backend.to_host, geometry.shape[0] == 1
-    pairs = _allowed_pairs(geometry) if shared else None
+    to_host = geometry.backend.to_host
     for index, weights in enumerate(zip(to_host(a), to_host(b), strict=True)):
-        allowed = pairs if shared else _allowed_pairs(geometry.problem(index))
-        if (cause := _obstacle(allowed, marginals, *weights)) is not None:
+        if (cause := _obstacle(geometry.problem(index), marginals, *weights)) is not None:
             which = f"problem {index}" if len(a) > 1 else "the problem"
-            raise ValueError(
-                f"{which} is infeasible: with the pairs that the cost forbids, {cause}"
-            )
+            raise ValueError(f"{which} is infeasible: with the pairs that are forbidden, {cause}")
 
 
-def _allowed_pairs(geometry: Geometry):
-    from scipy import sparse
-
-    to_host, (_, n, m) = geometry.backend.to_host, geometry.shape
-    rows, parts = [], [sparse.csr_array((0, m), dtype=bool)]
-    for block in geometry.blocks(np.arange(n)):
-        allowed = to_host(block.costs[0] < np.inf)
-        starts = np.append(0, np.cumsum(allowed.sum(axis=1)))
-        listed = np.arange(m, dtype=np.int32) if block.columns is None else to_host(block.columns)
-        columns = np.broadcast_to(listed, allowed.shape)[allowed]
-        parts.append(
-            sparse.csr_array((np.ones(len(columns), bool), columns, starts), (len(allowed), m))
-        )
-        rows.append(block.rows)
-    rows.append(np.setdiff1d(np.arange(n), np.concatenate([np.empty(0, int), *rows])))
-    parts.append(sparse.csr_array((len(rows[-1]), m), dtype=bool))
-    return sparse.vstack(parts, format="csr")[np.argsort(np.concatenate(rows))]
-
-
-def _obstacle(allowed, marginals: tuple[Marginal, Marginal], a: Array, b: Array) -> str | None:
+def _obstacle(
+    geometry: Geometry, marginals: tuple[Marginal, Marginal], a: Array, b: Array
+) -> str | None:
     source, target = marginals
-    reach_a, reach_b = allowed @ b, allowed.T @ a
+    reach_a, reach_b = _reach(geometry, b), _reach(geometry.T, a)
     for name, marginal, weights, reach in [("a", source, a, reach_a), ("b", target, b, reach_b)]:
         stranded = (weights > 0) & (reach == 0)
         if isinstance(marginal, Exact) and stranded.any():
@@ -81,14 +62,35 @@ def _obstacle(allowed, marginals: tuple[Marginal, Marginal], a: Array, b: Array)
         needed = a.sum()
     else:
         return None
-    # By Hall's theorem only a wholly forbidden block can stop the flow, and none is big enough here.
-    if min(reach_a[a > 0].min() + reach_b[b > 0].min(), a.sum(), b.sum()) >= needed * (1 - 1e-12):
+    # By Hall's theorem only a wholly forbidden block can stop the flow, and none is that big.
+    if reach_a[a > 0].min() + reach_b[b > 0].min() >= needed:
         return None
-    moved = _most_flow(allowed, a / needed, b / needed)
+    moved = _most_flow(_allowed_pairs(geometry), a / needed, b / needed)
     return None if moved >= 1 else f"only {moved * needed:.6g} of the mass {needed:.6g} can move"
 
 
-def _most_flow(allowed, supply: Array, demand: Array) -> float:
+def _reach(geometry: Geometry, weights: Array) -> Array:
+    """The mass that each row may send to: at an `eps` above all costs, the kernel is 0 or 1."""
+    backend, eps = geometry.backend, 1e200
+    softmin = geometry.softmin(backend.asarray(eps * np.log(weights)[None]), eps)
+    return np.exp(backend.to_host(softmin)[0] / -eps)
+
+
+def _allowed_pairs(geometry: Geometry) -> Any:
+    from scipy import sparse
+
+    to_host, (_, n, m) = geometry.backend.to_host, geometry.shape
+    rows, columns = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+    for block in geometry.blocks(np.arange(n)):
+        lines, slots = np.nonzero(to_host(block.costs[0] < np.inf))
+        found = slots if block.columns is None else to_host(block.columns)[lines, slots]
+        rows.append(block.rows[lines].astype(np.int32))
+        columns.append(found.astype(np.int32))
+    pairs = np.concatenate(rows), np.concatenate(columns)
+    return sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), shape=(n, m))
+
+
+def _most_flow(allowed: Any, supply: Array, demand: Array) -> float:
     """The maximum flow up to one, rounded up so that a feasible problem is never refused."""
     from scipy import sparse
     from scipy.sparse.csgraph import maximum_flow

@@ -49,7 +49,7 @@ def read_matrix(M: Any, backend: Backend) -> Given:
         raise ValueError(
             f"M has shape {given.shape}, but it needs (n, m) or (batch, n, m), not empty"
         )
-    matrix = given.copy() if given.nbytes <= COPIED_BYTES else np.require(given, None, "CA")
+    matrix = given.copy() if given.nbytes <= COPIED_BYTES else np.require(given, None, ["C", "A"])
     fingerprint = _fingerprint(matrix)
     forbids = fingerprint.dtype.kind != "f" and check_costs(matrix, "M")
     cost = Dense(backend.asarray(matrix if matrix.ndim == 3 else matrix[None]))
@@ -71,7 +71,7 @@ def check_costs(costs: Array, name: str) -> bool:
 
 
 def _fingerprint(matrix: Array) -> Array:
-    """Row sums. Their being moderate shows in the same pass that the matrix needs no more checks."""
+    """Row sums. If they are moderate, that one pass also shows that no entry is NaN or inf."""
     sums: Array = matrix.sum(axis=-1)
     if float(np.abs(sums).max()) < LARGEST_COST:
         return sums

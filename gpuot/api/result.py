@@ -103,7 +103,10 @@ class Result:
         if self.n_iter < max_iter and (
             self._outcome.bounds or not 4 * rounding < self.marginal_error
         ):
-            cause = "float64 can resolve no more at this reg. Raise tol or reg, or shrink the largest costs"
+            cause = (
+                "float64 can resolve no more at this reg. "
+                "Raise tol or reg, or shrink the largest costs"
+            )
         else:
             cause = f"it stopped at max_iter={max_iter}. Raise max_iter, tol or reg"
         return f"not converged: {reached}, above tol={self.tol:g}, and {cause}."
@@ -189,7 +192,7 @@ class Result:
     @cached_property
     @_reads_cost
     def sparse_plan(self) -> Any:
-        """The entries above 1e-12 of their row's sum, as a SciPy CSR array, or a list for a batch."""
+        """The entries above 1e-12 of their row's sum: a SciPy CSR array, or a list of them."""
         plans = tables.sparse(self._solution.plan)
         return plans if self._context.batched else plans[0]
 
@@ -249,7 +252,7 @@ class Result:
         if not 0 <= t <= 1:
             raise ValueError(f"t must be between 0 and 1, not {t}")
         source = self._clouds("interpolate").source
-        return np.add((1 - t) * source.points.reshape(source.shape), t * self.map())
+        return (1 - t) * source.points.reshape(source.shape) + t * self.map()
 
     @_reads_cost
     def sample(self, k: int, *, random_state: Seed = None) -> Array:

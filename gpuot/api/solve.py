@@ -171,18 +171,19 @@ def _read_reg(reg: Reg, problem: Problem, method: str) -> float:
 
 
 def _warm_start(settings: Settings, problem: Problem) -> Start | None:
-    if settings.potentials_init is None:
+    given = settings.potentials_init
+    if given is None:
         return None
 
     def read(index: int, weights: Array) -> Array:
         name = f"potentials_init[{index}]"
-        potential = as_finite(settings.potentials_init[index], name)
+        potential = as_finite(given[index], name)
         if potential.shape not in (weights.shape, weights.shape[1:]):
             wanted = weights.shape if len(weights) > 1 else weights.shape[1:]
             raise ValueError(
                 f"{name} has shape {potential.shape}, but its weights have shape {wanted}"
             )
-        return np.add(np.zeros_like(weights), settings.backend.asarray(potential))
+        return np.zeros_like(weights) + settings.backend.asarray(potential)
 
     # The first half-step answers the column potential, so the row one is only checked.
     read(0, problem.source.weights)

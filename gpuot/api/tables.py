@@ -43,9 +43,7 @@ def sparse(plan: Plan) -> list[Any]:
             entries += len(problem)
         seen += len(rows)
         if (needed := entries * SPARSE_ENTRY_BYTES * n / seen) > room:
-            raise MemoryError(
-                f"the sparse plan would take about {_size(needed)}: lower reg, or note that {INSTEAD}"
-            )
+            raise MemoryError(f"the sparse plan takes about {_size(needed)}: {INSTEAD}")
     lines, columns, values = map(np.concatenate, zip(*parts, strict=True))
     stacked = coo_array((values, (lines, columns)), shape=(problems * n, m)).tocsr()
     return (

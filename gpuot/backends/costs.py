@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-# NumPy's functions dispatch to CuPy, so this also stands for a device array.
-type Array = NDArray[Any]
+# NumPy's functions dispatch to CuPy, so the same code serves both kinds of array.
+type DeviceArray = Any  # CuPy ships no types
+type Array = NDArray[Any] | DeviceArray
 
 
 class Groups(NamedTuple):
@@ -25,6 +26,19 @@ class Groups(NamedTuple):
     def size(self) -> int:
         """The number of groups."""
         return len(self.starts) - 1
+
+    @property
+    def single(self) -> bool:
+        """Whether every point is its own group."""
+        return self.size == len(self.order)
+
+    def sums(self, values: Array) -> Array:
+        """Add up the last axis of a 2-D array by group, to within rounding of the whole's sum."""
+        ordered = values.take(self.order, axis=1)
+        if self.single:
+            return ordered
+        sums = np.cumsum(ordered, axis=1)[:, self.starts[1:] - 1]
+        return np.concatenate([sums[:, :1], sums[:, 1:] - sums[:, :-1]], axis=1)
 
 
 class Compressed(NamedTuple):

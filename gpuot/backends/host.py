@@ -14,6 +14,9 @@ class HostBackend:
     def to_host(self, array: Array) -> Array:
         return array
 
+    def cache_bytes(self) -> int:
+        return 256 * 2**20
+
     def free_bytes(self) -> int:
         import psutil
 

@@ -9,11 +9,11 @@ A row with no allowed column has a softmin of `inf`, and zero in every other out
 """
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from gpuot.backends.costs import Array, Cost, Full, Points
+from gpuot.backends.costs import Array, Cost, Full, Groups, Points
 
 type Precision = type[np.float32] | type[np.float64]
 
@@ -42,6 +42,11 @@ class Shares(Protocol):
     def spread(self, by_group: Array) -> Array:
         """`shares.T @ by_group`."""
 
+
+@runtime_checkable
+class DenseShares(Shares, Protocol):
+    """`Shares` among few groups."""
+
     def links(self, weights: Array) -> Array:
         """`shares @ diag(weights) @ shares.T`, for weights that are not negative."""
 
@@ -58,24 +63,24 @@ class Sweep(NamedTuple):
     row_softmin: Array
     column_softmin: Array  # may be any number but NaN where the column's weight is zero
     rounding: Array  # for each problem, the relative marginal error that rounding could hide
-    shares: Shares | None = None  # only if the cost's rows are grouped
+    shares: DenseShares | None = None  # only if the cost's rows are grouped
 
 
 class History(NamedTuple):
-    """The ring buffer of Anderson acceleration. Only the first `count` slots hold anything."""
+    """The ring buffer of Anderson acceleration. Only the first `steps` slots hold anything."""
 
     outputs: Array  # (problems, depth, size)
     residuals: Array  # (problems, depth, size)
     gram: Array  # (problems, depth, depth)
-    count: Array  # (problems,) steps since the last restart
+    steps: Array  # (problems,) since the last restart
 
     @classmethod
     def empty(cls, like: Array, depth: int) -> "History":
         """Room for `depth` steps on vectors shaped like `like`."""
         problems, size = like.shape
         return cls(
-            np.zeros_like(like, shape=(problems, depth, size)),
-            np.zeros_like(like, shape=(problems, depth, size)),
+            np.zeros((problems, depth, size), like=like),
+            np.zeros((problems, depth, size), like=like),
             np.zeros_like(like, shape=(problems, depth, depth)),
             np.zeros_like(like, shape=(problems,), dtype=np.int64),
         )
@@ -113,6 +118,9 @@ class Backend(Protocol):
     def to_host(self, array: Array) -> Array:
         """The array in host memory."""
 
+    def cache_bytes(self) -> int:
+        """The most that a solve may spend on a table of costs."""
+
     def free_bytes(self) -> int:
         """The memory that is available for this backend's arrays."""
 
@@ -140,6 +148,9 @@ class Backend(Protocol):
 
     def tabulate(self, cost: Points, precision: Precision) -> Array:
         """The cost as a (problems, rows, columns) array."""
+
+    def partition(self, points: Array, weights: Array, count: int) -> Groups:
+        """Over half of `count` compact groups of (n, d) points, with neighbours adjacent."""
 
     def extrapolate(self, history: History, output: Array, residual: Array) -> Array:
         """Record a fixed-point step, and mix the recorded outputs to minimise the residual."""

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -47,7 +48,7 @@ def _eight_bit(image: Image.Image, keep_levels: bool) -> Image.Image:
     """Pillow's own conversion of deep grey clips it at 255."""
     levels = np.asarray(image)
     low, high, white = float(levels.min()), float(levels.max()), 1 if image.mode == "F" else 65535
-    if keep_levels and not 0 <= low <= high <= white or not np.isfinite(high - low):
+    if (keep_levels and not 0 <= low <= high <= white) or not np.isfinite(high - low):
         raise ValueError(f"its levels run from {low:g} to {high:g}, outside 0 to {white}")
     low, span = (0, white) if keep_levels else (low, high - low or 1)
     grey = Image.fromarray(
@@ -80,9 +81,8 @@ def write_photo(image: Image.Image, path: Path, profile: bytes | None) -> None:
     with _blame("write", path), tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder, path.name)
         lossy = path.suffix.lower() in (".jpg", ".jpeg", ".webp", ".avif")
-        image.save(
-            draft, icc_profile=profile, **{"quality": QUALITY} if lossy else {"compress_level": 2}
-        )
+        options: dict[str, Any] = {"quality": QUALITY} if lossy else {"compress_level": 2}
+        image.save(draft, icc_profile=profile, **options)
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

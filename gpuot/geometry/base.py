@@ -9,7 +9,6 @@ import numpy as np
 from gpuot.backends.costs import Array, Cost, Groups
 from gpuot.backends.protocol import Backend, Precision, Presolved, Rule, Stage, Sweep
 
-CACHE_BYTES = 256 * 2**20  # the most that a geometry may spend on a table of costs
 BLOCK_ENTRIES = 2**20
 
 

@@ -1,5 +1,6 @@
 """A power of the distance between two point clouds."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,13 +8,14 @@ import numpy as np
 from gpuot.backends import load_backend
 from gpuot.backends.costs import Array, Dense, Points
 from gpuot.backends.protocol import Backend, Precision, Rule, Sweep
-from gpuot.geometry.base import CACHE_BYTES, Coarse, Geometry, evenly
-from gpuot.geometry.dense import PROBED_PROBLEMS
+from gpuot.geometry.base import Coarse, Entries, Geometry, evenly
+from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry
 from gpuot.geometry.full import FullGeometry
-from gpuot.geometry.partition import group_count, partition
+from gpuot.geometry.partition import Partition
 
 SORTED_FROM_POINTS = 2000
 CACHED_FROM_AXES = 24  # below this, working a cost out is about as fast as reading it
+MATMUL_FROM_AXES = 96
 
 
 class CloudGeometry(FullGeometry[Points]):
@@ -36,7 +38,7 @@ class CloudGeometry(FullGeometry[Points]):
         from_x, from_y = (
             np.square(side - centre).sum(axis=2) for side in (self.cost.x, self.cost.y)
         )
-        return np.add((a * from_x).sum(axis=1), (b * from_y).sum(axis=1))
+        return (a * from_x).sum(axis=1) + (b * from_y).sum(axis=1)
 
     def probe(self, rows: Array, columns: Array) -> Array:
         cost, problems = self.cost, evenly(self.shape[0], PROBED_PROBLEMS)[:, None]
@@ -51,40 +53,59 @@ class CloudGeometry(FullGeometry[Points]):
 
     def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
         (_, n, m), backend, cost = self.shape, self.backend, self.cost
-        rows = partition(backend.to_host(cost.x[0]), backend.to_host(a[0]), group_count(n, m))
-        columns = partition(backend.to_host(cost.y[0]), backend.to_host(b[0]), group_count(m, n))
+        rows, columns = (
+            Partition.of(cost.x[0], a, m, backend),
+            Partition.of(cost.y[0], b, n, backend),
+        )
         kind = CachedCloudGeometry if cost.x.shape[2] >= CACHED_FROM_AXES else CloudGeometry
         grouped = kind(replace(cost, row_groups=rows.groups, column_groups=columns.groups), backend)
-        if rows.groups.size == n and columns.groups.size == m:
+        if rows.groups.single and columns.groups.single:
             return grouped, None
-        x, y = backend.asarray(rows.centres[None]), backend.asarray(columns.centres[None])
+        x, y = rows.centres[None], columns.centres[None]
         return grouped, Coarse(
             CloudGeometry(Points(x, y, cost.norm, cost.power), backend),
-            backend.asarray(rows.weights[None]),
-            backend.asarray(columns.weights[None]),
+            rows.weights,
+            columns.weights,
             CloudGeometry(Points(cost.y, x, cost.norm, cost.power), backend),
         )
 
 
 class CachedCloudGeometry(CloudGeometry):
-    """Sweeps a table of the costs where one fits in `CACHE_BYTES`. It lives for one solve."""
+    """Sweeps a table of the costs where one fits the backend's budget. It lives for one solve."""
 
     def __init__(self, cost: Points, backend: Backend) -> None:
         super().__init__(cost, backend)
         self._table: Array | None = None
-        offsets = (side[0] - cost.y[0].mean(axis=0) for side in (cost.x, cost.y))
-        radii = (float(np.linalg.norm(side, cost.norm, axis=1).max()) for side in offsets)
-        self._largest_cost: float = sum(radii) ** cost.power
+        centre = cost.y[0].mean(axis=0)
+        self._x, self._y = cost.x[0] - centre, cost.y[0] - centre
+        self._norms = [np.linalg.norm(side, cost.norm, axis=1) for side in (self._x, self._y)]
+        self._largest_cost: float = float(sum(norms.max() for norms in self._norms)) ** cost.power
+        self._budget = backend.cache_bytes()
 
-    def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
-        _, n, m = self.shape
-        if n * m * np.dtype(precision).itemsize > CACHE_BYTES:
-            self._table = None
-            return super().sweep(h, bias, rule, eps, precision)
+    def _cached(self, precision: Precision) -> Dense | None:
         if self._table is None or self._table.dtype != precision:
             self._table = None  # free the old table first
-            self._table = self.backend.tabulate(self.cost, precision)
-        table = Dense(self._table, row_groups=self.groups)
-        sweep = self.backend.sweep(table, h, bias, rule, eps, precision)
-        in_table = float(np.finfo(precision).epsneg) * self._largest_cost / eps
+            if math.prod(self.shape) * np.dtype(precision).itemsize > self._budget:
+                return None
+            self._table = self._tabulate(precision)
+        return Dense(self._table, row_groups=self.groups)
+
+    def _tabulate(self, precision: Precision) -> Array:
+        if not self.cost.quadratic or self._x.shape[1] < MATMUL_FROM_AXES:
+            return self.backend.tabulate(self.cost, precision)
+        x_squares, y_squares = (np.square(norms)[:, None] for norms in self._norms)
+        left = np.concatenate([-2 * self._x, x_squares, np.ones_like(x_squares)], axis=1)
+        right = np.concatenate([self._y, np.ones_like(y_squares), y_squares], axis=1)
+        return np.matmul(left.astype(precision), right.astype(precision).T)[None]
+
+    def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
+        table = self._cached(precision)
+        sweep = self.backend.sweep(table or self.cost, h, bias, rule, eps, precision)
+        in_table = float(np.finfo(precision).epsneg) * self._largest_cost / eps if table else 0.0
         return sweep._replace(rounding=sweep.rounding + in_table)
+
+    def sketch(self, h: Array, eps: float) -> Entries:
+        table = self._cached(np.float64)
+        return (
+            DenseGeometry(table, self.backend).sketch(h, eps) if table else super().sketch(h, eps)
+        )

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from gpuot.backends.costs import Array, Dense
+from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Coarse, Geometry, evenly
 from gpuot.geometry.full import FullGeometry
-from gpuot.geometry.partition import group_count, partition
+from gpuot.geometry.partition import Partition
 
 LANDMARKS = 24
 PROBED_PROBLEMS = 8
@@ -34,23 +35,17 @@ class DenseGeometry(FullGeometry[Dense]):
 
     def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
         (_, n, m), backend, matrix = self.shape, self.backend, self._matrix[0]
-        by_row = _profiles(backend.to_host(matrix[:, evenly(m, LANDMARKS)]))
-        rows = partition(by_row, backend.to_host(a[0]), group_count(n, m))
+        rows = Partition.of(_profiles(matrix[:, evenly(m, LANDMARKS)], backend), a, m, backend)
+        columns = Partition.of(_profiles(matrix[evenly(n, LANDMARKS)].T, backend), b, n, backend)
         grouped = DenseGeometry(replace(self.cost, row_groups=rows.groups), backend)
-        if rows.groups.size == n and m <= group_count(m, n):
+        if rows.groups.single and columns.groups.single:
             return grouped, None
-
-        by_column = _profiles(backend.to_host(matrix[evenly(n, LANDMARKS)]).T)
-        columns = partition(by_column, backend.to_host(b[0]), group_count(m, n))
-        bridge = np.ascontiguousarray(matrix[rows.medoids(by_row)].T, np.float64)[None]
-        coarse = np.ascontiguousarray(bridge[:, columns.medoids(by_column)].swapaxes(1, 2))
+        bridge = matrix[rows.medoids()].astype(np.float64, order="C")[None]
         if has_walls(bridge):
             return grouped, None
+        coarse = DenseGeometry(Dense(bridge.take(columns.medoids(), axis=2)), backend)
         return grouped, Coarse(
-            DenseGeometry(Dense(coarse), backend),
-            backend.asarray(rows.weights[None]),
-            backend.asarray(columns.weights[None]),
-            DenseGeometry(Dense(bridge), backend),
+            coarse, rows.weights, columns.weights, DenseGeometry(Dense(bridge).T, backend)
         )
 
 
@@ -58,17 +53,15 @@ def has_walls(costs: Array) -> bool:
     """Whether some costs are `inf` or big-M. A coarse problem might have no way around them."""
     least, reach = float(costs.min()), float(costs.max() - costs.min())
     between = (costs > least + 1e-3 * reach) & (costs < least + 0.5 * reach)
-    return np.count_nonzero(between) < 0.01 * costs.size
+    return bool(between.sum() < 0.01 * costs.size)
 
 
-def _profiles(costs: Array) -> Array:
+def _profiles(costs: Array, backend: Backend) -> Array:
     """Coordinates for points from their costs to landmarks: near points have like plans."""
-    costs = costs.astype(np.float64)
-    usable = costs[costs < 1e100]
-    if usable.size:
-        # A forbidden or big-M pair only says "far".
-        low, middle = np.quantile(usable[evenly(usable.size, 1000)], [0.02, 0.5])
-        costs = costs.clip(-1e100, middle + 8 * (middle - low) if middle > low else usable.max())
-    else:
-        costs[:] = 0
-    return np.subtract(costs, costs.mean(axis=1, keepdims=True))
+    sample = backend.to_host(costs[evenly(len(costs), 50)]).astype(np.float64)
+    usable = sample[sample < 1e100]
+    low, middle, high = np.quantile(usable, [0.02, 0.5, 1]) if usable.size else (0, 0, 0)
+    # A forbidden or big-M pair only says "far".
+    far = middle + 8 * (middle - low) if middle > low else high
+    costs = np.clip(costs.astype(np.float64), -1e100, far)
+    return costs - costs.mean(axis=1, keepdims=True)

@@ -4,8 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Self
 
-import numpy as np
-
 from gpuot.backends.costs import Array, Dense, Groups, Points
 from gpuot.backends.protocol import Presolved, Stage
 from gpuot.geometry.base import Block, Direct, Entries, chunks

@@ -12,7 +12,7 @@ from gpuot.backends.protocol import Backend, Precision, Rule, Sweep, folded
 from gpuot.geometry.base import Block, Coarse, Entries, Geometry, chunks, evenly
 from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry, has_walls
 from gpuot.geometry.full import sketch_width
-from gpuot.geometry.partition import group_count, partition
+from gpuot.geometry.partition import Partition
 
 
 @dataclass
@@ -75,7 +75,8 @@ class FunctionGeometry(Geometry):
                 merged = softmin(np.stack([merged, from_rows(block)]), eps, axis=0)[0]
             return merged
 
-        order, starts = self.row_groups or Groups.runs(np.arange(self.shape[1]), self.shape[1])
+        n = self.shape[1]
+        order, starts = map(self.backend.to_host, self.row_groups or Groups.runs(np.arange(n), n))
         by_group = np.stack([from_group(rows) for rows in np.split(order, starts[1:-1])], axis=1)
         column_softmin, shares = softmin(by_group, eps, axis=1)
         rounding = np.zeros_like(h, shape=len(h))
@@ -96,17 +97,17 @@ class FunctionGeometry(Geometry):
 
     def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
         (_, n, m), backend = self.shape, self.backend
-        x, y = backend.to_host(self.x[0]), backend.to_host(self.y[0])
-        rows = partition(x, backend.to_host(a[0]), group_count(n, m))
-        columns = partition(y, backend.to_host(b[0]), group_count(m, n))
+        rows, columns = (
+            Partition.of(self.x[0], a, m, backend),
+            Partition.of(self.y[0], b, n, backend),
+        )
         # Medoids, not centres: the function may make sense only at the points themselves.
-        x_coarse = self.x[:, rows.medoids(x)]
-        coarse = replace(self, x=x_coarse, y=self.y[:, columns.medoids(y)]).tabulated()
+        x_coarse = self.x[:, rows.medoids()]
+        coarse = replace(self, x=x_coarse, y=self.y[:, columns.medoids()]).tabulated()
         grouped = replace(self, row_groups=rows.groups)
         if has_walls(coarse.cost.matrix):
             return grouped, None
-        weights = backend.asarray(rows.weights[None]), backend.asarray(columns.weights[None])
-        return grouped, Coarse(coarse, *weights, replace(self, x=x_coarse).T)
+        return grouped, Coarse(coarse, rows.weights, columns.weights, replace(self, x=x_coarse).T)
 
     def tabulated(self) -> DenseGeometry:
         """The same cost, worked out once and stored."""

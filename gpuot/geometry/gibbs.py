@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.backends.protocol import Precision, Rule, Sweep, folded
-from gpuot.geometry.base import CACHE_BYTES, Geometry, chunks
+from gpuot.geometry.base import Geometry, chunks
 from gpuot.geometry.sparse import SparseGeometry
 
 FLOOR = -690.0  # exponents are cut off here, just above the denormals
@@ -29,9 +29,13 @@ class GibbsKernel:
 
     @staticmethod
     def fits(geometry: Geometry) -> bool:
-        """Whether the batch shares one cost whose kernel is within `CACHE_BYTES`."""
+        """Whether the batch shares one cost whose kernel is within the backend's budget."""
         costs, n, m = geometry.shape
-        return costs == 1 and n * m * 8 <= CACHE_BYTES and not isinstance(geometry, SparseGeometry)
+        return (
+            costs == 1
+            and n * m * 8 <= geometry.backend.cache_bytes()
+            and not isinstance(geometry, SparseGeometry)
+        )
 
     @classmethod
     def build(cls, geometry: Geometry, eps: float) -> Self:

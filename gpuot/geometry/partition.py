@@ -1,51 +1,52 @@
-"""Splits points into compact groups, for coarse problems, Newton steps and skipped tiles."""
+"""Compact groups of points, for coarse problems, Newton steps and skipped tiles."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from gpuot.backends.costs import Array, Groups
+from gpuot.backends.protocol import Backend
 
 ALWAYS_SINGLE = 160  # so few rows each get a group of their own, which makes Newton exact
-MOST_GROUPS = 512
-MOST_GROUP_SUMS = 2**24  # a sweep keeps one sum for each group and column
+FEWEST_GROUPS, MOST_GROUPS = 16, 512
+MOST_SUM_BYTES = 2**29
 
 
-def group_count(rows: int, columns: int) -> int:
-    """As many groups as keeps a Newton step on them cheaper than a sweep."""
-    wanted = min(max(2 * math.isqrt(rows), ALWAYS_SINGLE), MOST_GROUPS)
-    return min(rows, wanted, max(MOST_GROUP_SUMS // columns, 16))
+@dataclass(frozen=True)
+class Partition:
+    """One side's points, (n, d), in groups."""
 
-
-class Partition(NamedTuple):
-    """Groups, with the weight and the centre of each."""
-
+    points: Array
+    point_weights: Array  # (1, n)
     groups: Groups
-    weights: Array
-    centres: Array
 
-    def medoids(self, points: Array) -> Array:
+    @classmethod
+    def of(cls, points: Array, weights: Array, others: int, backend: Backend) -> Self:
+        """As many groups as keeps a Newton step cheaper than a sweep over `others` columns."""
+        wanted = min(max(2 * math.isqrt(len(points)), ALWAYS_SINGLE), MOST_GROUPS)
+        # A sweep keeps one sum for each group and column.
+        affordable = min(backend.cache_bytes() // 2, MOST_SUM_BYTES) // (8 * others)
+        count = min(len(points), wanted, max(affordable, FEWEST_GROUPS))
+        return cls(points, weights, backend.partition(points, weights[0], count))
+
+    @property
+    def weights(self) -> Array:
+        """Each group's weight, (1, groups)."""
+        return np.maximum(self.groups.sums(self.point_weights), 0.0)
+
+    @cached_property
+    def centres(self) -> Array:
+        """Each group's mean point."""
+        importance = self.point_weights / self.point_weights.mean() + 1e-6
+        offsets = self.groups.sums((self.points - self.points[0]).T * importance)
+        return np.ascontiguousarray((offsets / self.groups.sums(importance)).T) + self.points[0]
+
+    def medoids(self) -> Array:
         """The index of the point nearest to each centre."""
         order, starts = self.groups
-        labels = np.repeat(np.arange(self.groups.size), np.diff(starts))
-        distances = np.square(points[order] - self.centres[labels]).sum(axis=1)
-        nearest = np.flatnonzero(distances == np.minimum.reduceat(distances, starts[:-1])[labels])
-        return order[nearest[np.searchsorted(nearest, starts[:-1])]]
-
-
-def partition(points: Array, weights: Array, count: int) -> Partition:
-    """`count` groups of like variance, in an order that keeps neighbours adjacent."""
-    from gpuot.geometry.cutting import cut  # not at the top, since it imports Numba
-
-    points = np.array(points, np.float64, order="C")
-    # Light points still cost time in a sweep, so they too should lie in compact groups.
-    importance = weights / weights.mean() + 0.05
-    order, spans = np.arange(len(points)), np.zeros((count, 2), np.int64)
-    cut(points, importance, order, spans, np.zeros((count, 3)), np.empty((2, points.shape[1])))
-    starts = np.sort(spans[:, 0])
-    importance = (weights / weights.mean() + 1e-9)[order]
-    centres = np.add.reduceat(points[order] * importance[:, None], starts)
-    centres /= np.add.reduceat(importance, starts)[:, None]
-    groups = Groups(order, np.append(starts, len(order)))
-    return Partition(groups, np.add.reduceat(weights[order], starts), centres)
+        labels = np.searchsorted(starts, np.arange(len(order), like=order), side="right") - 1
+        distances = np.square(self.points[order] - self.centres[labels]).sum(axis=1)
+        return order[np.argsort(labels + distances / (2 * distances.max() + 1e-300))[starts[:-1]]]

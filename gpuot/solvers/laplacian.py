@@ -44,7 +44,7 @@ class Factor(NamedTuple):
 def laplacian_solver(
     tails: Array, heads: Array, weights: Array, ground: Array
 ) -> Callable[[Array], Array]:
-    """A function that roughly solves with the graph's Laplacian plus `diag(ground)`, `ground > 0`."""
+    """Roughly solves with the graph's Laplacian plus `diag(ground)`, for a positive `ground`."""
     size, kept = len(ground), weights > 0
     tails, heads, weights = tails[kept], heads[kept], weights[kept]
     factor = _factorise(tails, heads, weights, ground)
@@ -53,7 +53,7 @@ def laplacian_solver(
     diagonal = ground + np.bincount(tails, weights, size) + np.bincount(heads, weights, size)
 
     def multiply(vector: Array) -> Array:
-        return np.subtract(diagonal * vector, links @ vector + reverse @ vector)
+        return diagonal * vector - (links @ vector + reverse @ vector)
 
     def precondition(vector: Array) -> Array:
         solution = vector.copy()

@@ -3,13 +3,13 @@
 import numpy as np
 
 from gpuot.backends.costs import Array, Cost, Dense, Full, Groups, Points, Sparse
-from gpuot.backends.numba import mixing, rows, small, threads
+from gpuot.backends.host import HostBackend
+from gpuot.backends.numba import cutting, mixing, rows, small, threads
 from gpuot.backends.numba.operands import LOG2_E, Layout, lay_out
-from gpuot.backends.numba.panels import negligible
+from gpuot.backends.numba.panels import CUTOFFS
 from gpuot.backends.numba.shares import ReceivedShares, column_sums
 from gpuot.backends.numba.simd import aligned, padded
 from gpuot.backends.numba.sparse import reduce_sparse
-from gpuot.backends.host import HostBackend
 from gpuot.backends.protocol import History, Precision, Presolved, Rule, Stage, Sweep, folded
 
 RUN_LENGTH = 32  # rows to a unit of work, where the cost has no groups
@@ -104,7 +104,7 @@ class NumbaBackend(HostBackend):
         mass = (sent * group_scale).sum(axis=1, keepdims=True).clip(1e-300)
         totals = column_sums(received, group_scale)
         # What the kernel dropped could be all that a starved column gets: reduce those exactly.
-        fed = totals > mass * 2.0 ** (negligible.py_func(received) + 5)
+        fed = totals > mass * 2.0 ** (CUTOFFS[precision is np.float64] + 5)
         totals = np.where(fed, totals, np.inf)
         log_totals, fed = layout.by_column(np.log2(totals) + log_unit), layout.by_column(fed)
         column_softmin = np.where(fed, h - log_totals / scale, 0.0)
@@ -143,6 +143,9 @@ class NumbaBackend(HostBackend):
         layout.run(rows.tabulate_rows, _groups(cost), table)
         return table
 
+    def partition(self, points: Array, weights: Array, count: int) -> Groups:
+        return cutting.partition(points, weights, count)
+
     def extrapolate(self, history: History, output: Array, residual: Array) -> Array:
         mixed, residual = np.array(output, order="C"), np.ascontiguousarray(residual)
         depth = history.gram.shape[1]
@@ -179,9 +182,9 @@ class NumbaBackend(HostBackend):
             part = slice(start, stop)
             traces.append(trace := np.full((len(stages), small.STEPS_PER_STAGE), -1.0))
             weights = np.array(a[part], order="C"), np.array(b[part], order="C")
-            outputs = tuple(array[part] for array in out)
+            outputs = [array[part] for array in out]
             costs, space = self._matrices(cost.problems(part)), small.Space.allocate(n, m)
-            small.anneal(costs, *weights, table, max_iter, space, outputs, trace)
+            small.anneal(costs, *weights, table, max_iter, space, tuple(outputs), trace)
 
         threads.run(task, problems, problems * (n + 30) * (m + 30) * PAIRS_PER_SMALL_ENTRY)
         worst = np.maximum.reduce(traces)

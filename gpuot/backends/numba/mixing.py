@@ -53,9 +53,9 @@ def extrapolate(
         history.gram[problem],
     )
     depth, size = outputs.shape
-    newest = history.count[problem] % depth
-    history.count[problem] += 1
-    used = min(history.count[problem], depth)
+    newest = history.steps[problem] % depth
+    history.steps[problem] += 1
+    used = min(history.steps[problem], depth)
     for at in range(size):
         outputs[newest, at] = output[at]
         residuals[newest, at] = residual[at]

@@ -43,6 +43,7 @@ from gpuot.backends.protocol import Precision
 from gpuot.jit import OPTIONS, helper
 
 PANEL_ROWS = 4
+CUTOFFS = -30.0, -60.0  # for float32 and float64
 type Four = tuple[int, int, int, int]
 
 
@@ -69,7 +70,9 @@ class Work(NamedTuple):
         return cls(
             aligned((PANEL_ROWS, tiles * width), precision),
             np.arange(tiles),
-            *np.zeros((3, PANEL_ROWS)),
+            np.zeros(PANEL_ROWS),
+            np.zeros(PANEL_ROWS),
+            np.zeros(PANEL_ROWS),
             np.empty((axes, PANEL_ROWS), precision),
             aligned((tiles * framed, axes + 1, width), precision),
             np.empty((3, axes)),
@@ -81,7 +84,7 @@ class Work(NamedTuple):
 @helper
 def negligible(like: Array) -> float:
     """The exponent, relative to its row's largest, below which an entry counts as zero."""
-    return -30.0 if like.itemsize == 4 else -60.0
+    return CUTOFFS[0] if like.itemsize == 4 else CUTOFFS[1]
 
 
 @helper
@@ -111,14 +114,6 @@ def _close(work: Work, tops: tuple[Vector, ...]) -> None:
         work.top[row] = largest(tops[row])
 
 
-def _nothing_to_fetch(self: Any, problem: int, row: int, at: int, like: Array) -> None:
-    pass
-
-
-def _every_tile(self: Any, problem: int, rows: Array, work: Work) -> tuple[int, float]:
-    return len(work.tiles), self.magnitude[problem]
-
-
 class StoredRows(NamedTuple):
     """A matrix read along its rows."""
 
@@ -127,7 +122,8 @@ class StoredRows(NamedTuple):
     scale: float
     magnitude: Array
 
-    open = _every_tile
+    def open(self, problem: int, rows: Array, work: Work) -> tuple[int, float]:
+        return len(work.tiles), self.magnitude[problem]
 
     def fetch(self, problem: int, row: int, at: int, like: Array) -> None:
         prefetch(self.matrix, (_shared(self.matrix, problem), row, at), like)
@@ -164,8 +160,11 @@ class StoredColumns(NamedTuple):
     scale: float
     magnitude: Array
 
-    open = _every_tile
-    fetch = _nothing_to_fetch
+    def open(self, problem: int, rows: Array, work: Work) -> tuple[int, float]:
+        return len(work.tiles), self.magnitude[problem]
+
+    def fetch(self, problem: int, row: int, at: int, like: Array) -> None:
+        pass
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
         matrix = self.matrix[_shared(self.matrix, problem)]
@@ -191,8 +190,11 @@ class Distance(NamedTuple):
     exponent: float  # of the sum over the axes
     magnitude: Array
 
-    open = _every_tile
-    fetch = _nothing_to_fetch
+    def open(self, problem: int, rows: Array, work: Work) -> tuple[int, float]:
+        return len(work.tiles), self.magnitude[problem]
+
+    def fetch(self, problem: int, row: int, at: int, like: Array) -> None:
+        pass
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
         x, y = self.x[_shared(self.x, problem)], self.y[_shared(self.y, problem)]
@@ -246,7 +248,8 @@ class Quadratic(NamedTuple):
     bias: Array
     scale: float
 
-    fetch = _nothing_to_fetch
+    def fetch(self, problem: int, row: int, at: int, like: Array) -> None:
+        pass
 
     def open(self, problem: int, rows: Array, work: Work) -> tuple[int, float]:
         x, y = self.x[_shared(self.x, problem)], self.y[_shared(self.y, problem)]

@@ -91,9 +91,10 @@ def sweep_rows(
 ) -> None:
     """A whole Sinkhorn iteration for one exponential a pair.
 
-    Each row is summed (`shifts` restores what was taken off the operand's bias), given the mass `2 ** (bias + rule(-log_sum) + log_sum)`, and added to its
-    group's row of `received`. A group's `summary` is the log of the unit of those column sums, the
-    mass sent in that unit, and the mass-weighted size of the exponents.
+    Each row is summed, given the mass `2 ** (bias + rule(-log_sum) + log_sum)`, and added to its
+    group's row of `received`. `shifts` restores what was taken off the operand's bias. A group's
+    `summary` is the log of the unit of its column sums, the mass sent in that unit, and the
+    mass-weighted size of the exponents.
     """
     for unit in range(start, stop):
         problem, group, rows = _unit(groups, unit)

@@ -48,7 +48,7 @@ class ReceivedShares:
         """`shares @ by_column`."""
         sums = np.empty_like(self.group_scale)
         _collect(self.received, self._tiled(by_column) * self.column_scale, sums)
-        return np.multiply(sums, self.group_scale)
+        return sums * self.group_scale
 
     def spread(self, by_group: Array) -> Array:
         """`shares.T @ by_group`."""
@@ -70,7 +70,7 @@ class ReceivedShares:
 
         threads.run(task, problems * slabs, work)
         lower = parts.sum(axis=1) * unit[:, :, None]
-        return np.add(lower, np.tril(lower, -1).swapaxes(1, 2))
+        return lower + np.tril(lower, -1).swapaxes(1, 2)
 
     def _tiled(self, by_column: Array) -> Array:
         return self.layout.by_tile(by_column, 0.0, np.float64)

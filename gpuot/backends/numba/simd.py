@@ -44,7 +44,7 @@ class VectorType(types.Type):  # type: ignore[misc]
 
     def __init__(self, dtype: Any, like: Any) -> None:
         self.dtype = dtype
-        self.lanes = like.lanes if isinstance(like, VectorType) else _lanes(like)
+        self.lanes: int = like.lanes if isinstance(like, VectorType) else _lanes(like)
         super().__init__(f"Vector({dtype} x {self.lanes})")
 
 

@@ -189,7 +189,7 @@ def _run_stage(
     target = Rule(stage[5], stage[6] * scale, stage[7] * scale)
     potential, plain, safe = space.columns.potential, space.vectors[0], space.vectors[2]
     best, error = -math.inf, math.inf
-    space.history.count[0] = 0
+    space.history.steps[0] = 0
     for step in range(max_iter):
         if step == 0 or (step % 8 == 0 and _drift(space.columns) > MOST_DRIFT):
             _absorb(cost, scale, space)
@@ -206,7 +206,7 @@ def _run_stage(
                 potential[j] = plain[j]
         else:
             # Back away from the failed leap, toward the plain step, which always gains.
-            space.history.count[0] = 0
+            space.history.steps[0] = 0
             for j in range(len(plain)):
                 potential[j] = safe[j] + 0.25 * (potential[j] - safe[j])
     return math.inf, max_iter
@@ -242,7 +242,7 @@ def anneal(
     stages: Array,
     max_iter: int,
     space: Space,
-    out: tuple[Array, Array, Array, Array, Array],
+    out: tuple[Array, ...],
     trace: Array,
 ) -> None:
     """Take each problem through the stages. `out` is the head of a `Presolved`, with `g` set."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from gpuot.backends.costs import Array, Compressed, Cost, Dense, Full, Points, Sparse
+from gpuot.backends.costs import Array, Compressed, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
 from gpuot.backends.protocol import (
     ANDERSON_RIDGE,
@@ -19,6 +20,7 @@ from gpuot.backends.protocol import (
 )
 
 BLOCK_ENTRIES = 2**18
+SORTED_RUN = 32  # a partition sorts points down to runs of about this length
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def _blocks(cost: Full, problems: int, rows: Array | None = None) -> Iterator[tu
 def _reduce_sparse(cost: Compressed, h: Array, eps: float, values: Array) -> tuple[Array, Array]:
     """The softmin, and the mean of (problems or 1, stored entries, channels) values."""
     n = len(cost.starts) - 1
-    at = (slice(None), np.repeat(np.arange(n), np.diff(cost.starts)))
+    at: Any = (slice(None), np.repeat(np.arange(n), np.diff(cost.starts)))
 
     def row_sums(entries: Array) -> Array:
         sums = np.zeros((len(h), n, *entries.shape[2:]))
@@ -155,6 +157,23 @@ class NumpyBackend(HostBackend):
             table[:, rows] = block
         return table
 
+    def partition(self, points: Array, weights: Array, count: int) -> Groups:
+        # Halve every group along its widest axis, and go on past `count` to sort within groups.
+        n, by_axis = len(points), (points - points[0]).T
+        positions = np.arange(n, like=points)
+
+        def halves(order: Array, parts: int) -> Groups:
+            return Groups(order, -(np.arange(parts + 1, like=order) * -n // parts))
+
+        order = positions
+        for level in range(max(count, n // SORTED_RUN).bit_length() - 1 if count < n else 0):
+            groups, labels = halves(order, 2**level), positions * 2**level // n
+            sizes = groups.starts[1:] - groups.starts[:-1]
+            squares = groups.sums(np.square(by_axis)) - np.square(groups.sums(by_axis)) / sizes
+            keys = by_axis[squares.argmax(axis=0)[labels], order]
+            order = order[np.argsort(labels + keys / (4 * np.abs(keys).max() + 1e-300))]
+        return halves(order, n if count == n else 2 ** (count.bit_length() - 1))
+
     def extrapolate(self, history: History, output: Array, residual: Array) -> Array:
         outputs, residuals, gram, count = history
         problems, slots = np.arange(len(count), like=count), np.arange(gram.shape[1], like=count)
@@ -175,7 +194,7 @@ class NumpyBackend(HostBackend):
         mix = self.solve(system, scale) * scale
         mix /= np.maximum(mix.sum(axis=1, keepdims=True), 1e-300)
         offsets = np.where(used[:, :, None], outputs - output[:, None], 0.0)
-        return np.add(output, np.matmul(mix[:, None], offsets)[:, 0])
+        return output + np.matmul(mix[:, None], offsets)[:, 0]
 
     def solve(self, matrix: Array, right: Array) -> Array:
         return np.linalg.solve(matrix, right[:, :, None])[:, :, 0]

@@ -42,7 +42,7 @@ def extrapolate(solved: list[tuple[float, Array]], eps: float) -> Array:
     if len(solved) == 1:
         return solved[0][1]
     (older_eps, older), (newer_eps, newer) = solved[-2:]
-    return np.add(newer, (newer - older) * ((newer_eps - eps) / (older_eps - newer_eps)))
+    return newer + (newer - older) * ((newer_eps - eps) / (older_eps - newer_eps))
 
 
 @dataclass

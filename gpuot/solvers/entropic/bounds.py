@@ -16,7 +16,7 @@ SLACK = 2.0**-48  # relative allowance for the rounding in the bounds' own sums
 
 
 class Extent(NamedTuple):
-    """The least and the greatest allowed cost of each problem, and whether any pair is forbidden."""
+    """Each problem's least and greatest allowed cost, and whether any pair is forbidden."""
 
     least: Array
     greatest: Array
@@ -70,7 +70,7 @@ def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
         _built_in(source).conjugate(f, source.weights),
         _built_in(target).conjugate(g, target.weights),
     ]
-    return np.subtract(terms[0] + terms[1], SLACK * (np.abs(terms[0]) + np.abs(terms[1])))
+    return terms[0] + terms[1] - SLACK * (np.abs(terms[0]) + np.abs(terms[1]))
 
 
 def upper_bound(solution: Solution) -> Array:
@@ -92,7 +92,7 @@ def upper_bound(solution: Solution) -> Array:
         iterate.wanted * np.abs(iterate.plain)
     ).sum(axis=1)
     exponents = size / np.maximum(iterate.sent.sum(axis=1), TINY) / solution.eps
-    return np.add(bound, SLACK * (1 + exponents / 16) * np.abs(bound))
+    return bound + SLACK * (1 + exponents / 16) * np.abs(bound)
 
 
 def _built_in(side: Side) -> BuiltIn:
@@ -118,7 +118,7 @@ def _rounded_cost(problem: Problem, plan: Plan) -> Array:
     shrink = np.minimum(mass / np.maximum(moved, TINY), 1.0)
     missing = np.maximum(mass - moved, 0.0)
     spare = np.maximum(a - sent, 0.0), np.maximum(b - received, 0.0)
-    return np.add(shrink * plan.cost(), missing * _unit_cost(problem.geometry, *spare))
+    return shrink * plan.cost() + missing * _unit_cost(problem.geometry, *spare)
 
 
 def _unit_cost(geometry: Geometry, spare_rows: Array, spare_columns: Array) -> Array:

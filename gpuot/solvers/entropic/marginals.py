@@ -65,7 +65,7 @@ class Marginal(ABC):
 
     def dual(self, potential: Array, marginal: Array, weights: Array) -> Array:
         """This side's term of the dual objective, at an update and the marginal it gives."""
-        return np.add(self.penalty(marginal, weights), (potential * marginal).sum(axis=1))
+        return self.penalty(marginal, weights) + (potential * marginal).sum(axis=1)
 
 
 class BuiltIn(Marginal):
@@ -191,9 +191,8 @@ class Partial(BuiltIn):
         terms = np.where(weights > 0, weights * np.exp((last - ordered) / eps), 0.0)
         tails = np.cumsum(terms[:, ::-1], axis=1)[:, ::-1]
         ratios = np.where((before < self.mass) & (tails > 0), (self.mass - before) / tails, 0.0)
-        return np.add(last, eps * np.log(ratios.max(axis=1, keepdims=True)))
+        return last + eps * np.log(ratios.max(axis=1, keepdims=True))
 
 
 def _total(array: Array) -> Array:
-    total: Array = array.sum(axis=1)
-    return total
+    return array.sum(axis=1)

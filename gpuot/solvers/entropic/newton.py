@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuot.backends.costs import Array, Groups
-from gpuot.backends.protocol import Backend, Shares
+from gpuot.backends.costs import Array
+from gpuot.backends.protocol import DenseShares, Shares
 from gpuot.solvers.entropic.marginals import Partial
 from gpuot.solvers.entropic.problem import TINY, Iterate, Problem
 
@@ -38,10 +38,11 @@ class Newton:
         """Add up over each group of rows."""
         groups = self.problem.geometry.groups
         assert groups is not None
-        return _group_sums(by_row, groups, self.problem.geometry.backend)
+        return np.maximum(groups.sums(by_row), 0.0)
 
     def solver(self, shares: Shares, coupled: Array, grounded: Array) -> Solve:
         """Solves with the Laplacian of `shares.links(coupled)`, plus `diag(grounded)`."""
+        assert isinstance(shares, DenseShares)
         matrix = -shares.links(coupled)
         diagonal = np.arange(matrix.shape[1], like=matrix)
         # Summing the links, not subtracting from the total, keeps weak links from cancelling.
@@ -53,7 +54,7 @@ class Newton:
     def exact(self) -> bool:
         """Whether every row is its own group."""
         groups = self.problem.geometry.groups
-        return groups is not None and groups.size == len(groups.order)
+        return groups is not None and groups.single
 
     def step(self, iterate: Iterate, from_sweep: Shares | None, reach: Array) -> Array:
         """The next column potential. No group moves by more than `reach` times `eps`."""
@@ -93,7 +94,7 @@ class Newton:
         # A step through a limit would be wasted, so pin each point that meets one and solve again.
         for _ in range(MOST_PINNING_ROUNDS):
             row_slope = self.group_sums(sent * rows.slope) / np.maximum(group_mass, TINY)
-            stiffness = group_mass * (1 / np.maximum(row_slope, LEAST_SLOPE) - 1)
+            stiffness = group_mass * (1 / np.clip(row_slope, LEAST_SLOPE, 1.0) - 1)
             coupled = wanted * columns.slope
             leak, pushed = shares.collect(wanted - coupled), wanted * column_offset
             solve = self.solver(shares, coupled, damping + leak + stiffness)
@@ -118,9 +119,4 @@ class Newton:
 
 
 def _total(array: Array) -> Array:
-    total: Array = array.sum(axis=1, keepdims=True)
-    return total
-
-
-def _group_sums(by_row: Array, groups: Groups, backend: Backend) -> Array:
-    return np.add.reduceat(by_row[:, backend.asarray(groups.order)], groups.starts[:-1], axis=1)
+    return array.sum(axis=1, keepdims=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -45,13 +46,12 @@ class Plan:
     def times(self, values: Array) -> Array:
         """The plan times (problems or 1, columns, channels) values."""
         softmin, means = self.geometry.average(self.column, values, self.eps)
-        return np.multiply(self._row_mass(softmin)[:, :, None], means)
+        return self._row_mass(softmin)[:, :, None] * means
 
     def cost(self) -> Array:
         """`<C, P>` for each problem."""
         softmin, means = self.geometry.mean_cost(self.column, self.eps)
-        cost: Array = (self._row_mass(softmin) * means).sum(axis=1)
-        return cost
+        return (self._row_mass(softmin) * means).sum(axis=1)
 
     def blocks(self, rows: Array | None = None) -> Iterator[Block]:
         """Rows of the plan, which stand where a block has costs."""
@@ -70,7 +70,8 @@ class Plan:
                 plan[:, rows] = masses
             else:  # padding repeats a column with no mass, so it must be added, not written
                 lines = self.geometry.backend.asarray(rows)[:, None]
-                np.add.at(plan, (slice(None), lines, columns), masses)
+                at: Any = slice(None), lines, columns
+                np.add.at(plan, at, masses)
         return plan
 
     def entries(self, chosen: Array, floor: float) -> Iterator[tuple[Array, Entries]]:
@@ -131,7 +132,7 @@ class Solution:
     def value(self) -> Array:
         """The dual objective, whose error is of second order in the marginal error."""
         masses = self.problem.source.weights.sum(axis=1) * self.problem.target.weights.sum(axis=1)
-        return np.add(self.iterate.dual, self.eps * masses)
+        return self.iterate.dual + self.eps * masses
 
     def potentials(self) -> tuple[Array, Array]:
         """Both potentials, with the points that carry no mass answering the others."""

@@ -40,7 +40,7 @@ class Side:
 
     def fold(self, potential: Array, eps: float) -> Array:
         """The potential with the weights folded in, as geometries take it."""
-        return np.add(potential, eps * self.log_weights)
+        return potential + eps * self.log_weights
 
     def update(self, softmin: Array, eps: float) -> Array:
         """The potential that answers the other side's softmin."""
@@ -72,13 +72,13 @@ class Iterate(NamedTuple):
     @property
     def error(self) -> Array:
         """The relative marginal error that the answer is held to."""
-        return np.add(self.measured_error, self.rounding)
+        return self.measured_error + self.rounding
 
-    def where(self, keep: Array, other: Self) -> Self:
+    def where(self, keep: Array, other: "Iterate") -> "Iterate":
         """This iterate for the problems in `keep`, and the other for the rest."""
         masks = {1: keep, 2: keep[:, None]}
         pairs = zip(self, other, strict=True)
-        return self._make(
+        return Iterate._make(
             new if new is old else np.where(masks[new.ndim], new, old) for new, old in pairs
         )
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuot.backends.costs import Array
-from gpuot.backends.protocol import History, Precision
+from gpuot.backends.protocol import History, Precision, Shares
 from gpuot.solvers.entropic.newton import Newton
 from gpuot.solvers.entropic.problem import TINY, Iterate, Operator, Problem
 
@@ -43,7 +43,7 @@ class Sinkhorn:
             g = best.plain + RETREAT * (g - best.plain)
             if backend.steps_per_read > 1 or kept.any():
                 g = np.where(kept[:, None], self._leap(trial, shares, reach, history), g)
-            history.count[:] *= kept
+            history.steps[:] *= kept
             del shares  # it is large, and the next sweep makes another
 
             if precision is not self.precision:
@@ -71,6 +71,4 @@ class Sinkhorn:
         gain, noise = trial.dual - best.dual, trial.dual_noise + best.dual_noise
         no_worse = (gain >= -noise) & (trial.error < 2 * best.error)
         better = (gain > noise) | no_worse | (trial.error <= self.tol)
-        return np.logical_and(
-            better & np.isfinite(trial.dual + trial.error), ~(best.error <= self.tol)
-        )
+        return better & np.isfinite(trial.dual + trial.error) & ~(best.error <= self.tol)

@@ -97,13 +97,9 @@ def _alone(problem: Problem, task: Task, monitor: Monitor, start: Start | None) 
         nearly = error < 1e-4 and rounding < task.tol
         start = Start(guessed.g, task.reg) if nearly else None
     problem = replace(problem, symmetric=False)
-    if start is None:
-        use_coarse = coarse is not None and problem.built_in
-        start = (
-            coarse_start(problem, task, coarse, _roughly)
-            if use_coarse
-            else flat_start(problem, task)
-        )
+    if start is None and coarse is not None and problem.built_in:
+        start = coarse_start(problem, task, coarse, _roughly)
+    start = start or flat_start(problem, task)
     return Annealer(problem, task, monitor).anneal(start.g, start.eps or task.reg, monitor.left)
 
 

@@ -50,10 +50,11 @@ class SparseNewton(Newton):
     def group_sums(self, by_row: Array) -> Array:
         return by_row
 
-    def solver(self, shares: SparseShares, coupled: Array, grounded: Array) -> Solve:
+    def solver(self, shares: Shares, coupled: Array, grounded: Array) -> Solve:
         from gpuot.solvers.laplacian import laplacian_solver  # it imports Numba and SciPy
 
         # The links between rows would be far denser than the graph of rows and columns.
+        assert isinstance(shares, SparseShares)
         (rows, columns, values), (n, m), backend = shares.entries, shares.shape, shares.backend
         weights = values * backend.to_host(coupled)[0, columns]
         ground = np.append(backend.to_host(grounded)[0], np.full(m, 1e-30))

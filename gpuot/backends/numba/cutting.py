@@ -1,11 +1,23 @@
-"""The compiled core of `partition`: cut the group of most variance in two, again and again."""
+"""Partitions points: cut the group of most variance in two, again and again."""
 
 import math
 
-from gpuot.backends.costs import Array
+import numpy as np
+
+from gpuot.backends.costs import Array, Groups
 from gpuot.jit import helper, kernel
 
 SURVEYED = 256  # points looked at to choose a cut
+
+
+def partition(points: Array, weights: Array, count: int) -> Groups:
+    """Exactly `count` groups."""
+    # Light points still cost time in a sweep, so they too should lie in compact groups.
+    importance = weights / weights.mean() + 0.05
+    order, spans = np.arange(len(points)), np.zeros((count, 2), np.int64)
+    scratch = np.zeros((count, 3)), np.empty((2, points.shape[1]))
+    _cut(np.array(points, order="C"), importance, order, spans, *scratch)
+    return Groups(order, np.append(np.sort(spans[:, 0]), len(order)))
 
 
 @helper
@@ -31,7 +43,7 @@ def _survey(points: Array, importance: Array, members: Array, moments: Array, pl
 
 
 @kernel
-def cut(
+def _cut(
     points: Array, importance: Array, order: Array, spans: Array, plans: Array, moments: Array
 ) -> None:
     """Rearrange `order` so that each row of `spans` is the start and the stop of a group."""
