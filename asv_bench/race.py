@@ -75,8 +75,8 @@ def row(name, seed, peers_python):
         failure = "no peer finished" if ours else "gpuot missed"
         return f"| {description} | {failure} | | | {target}x |"
     best = min(times, key=times.get)
-    lead = times[best] / ours
-    return f"| {description} | {best}, {_time(times[best])} | {_time(ours)} | {lead:.1f}x | {target}x |"
+    figures = f"{best}, {_time(times[best])} | {_time(ours)} | {times[best] / ours:.1f}x"
+    return f"| {description} | {figures} | {target}x |"
 
 
 def main():

@@ -3,8 +3,18 @@
 from gpuot.api.options import Options
 from gpuot.api.result import Result
 from gpuot.api.solve import solve, solve_sample
+from gpuot.backends.protocol import BackendError
 from gpuot.solvers.driver import ConvergenceWarning, Step
 from gpuot.solvers.entropic.marginals import Marginal
 
 __version__ = "0.1.0"
-__all__ = ["ConvergenceWarning", "Marginal", "Options", "Result", "Step", "solve", "solve_sample"]
+__all__ = [
+    "BackendError",
+    "ConvergenceWarning",
+    "Marginal",
+    "Options",
+    "Result",
+    "Step",
+    "solve",
+    "solve_sample",
+]

@@ -145,10 +145,9 @@ def test_shares(kernels, kind, precision, rng):
     shares = kernels.sweep(
         cost, kernels.asarray(h), kernels.asarray(bias), Rule(), 0.2, precision
     ).shares
+    order, starts = map(kernels.to_host, cost.row_groups)
     plan = np.exp(bias[0, :, None] / 0.2) * conditional(C, h, 0.2)[0]
-    expected = np.add.reduceat(plan[cost.row_groups.order], cost.row_groups.starts[:-1]) / plan.sum(
-        0
-    )
+    expected = np.add.reduceat(plan[order], starts[:-1]) / plan.sum(0)
     v, w = rng.random((1, 600)), rng.random((1, len(expected)))
     assert_close(kernels, shares.collect(kernels.asarray(v)), v @ expected.T, 1e-3)
     assert_close(kernels, shares.spread(kernels.asarray(w)), w @ expected, 1e-5)

@@ -138,7 +138,7 @@ class Band(gpuot.Marginal):
         )
 
     def penalty(self, marginal, weights):
-        return np.zeros(len(weights))
+        return 0.0
 
 
 class OwnKL(gpuot.Marginal):

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from gpuot.api.inputs import as_finite, as_numbers, batch_size, first, positive
 from gpuot.api.matrices import LARGEST_COST, Given, check_costs
+from gpuot.api.placement import Placement
 from gpuot.backends.costs import Array, Points
 from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Geometry
@@ -45,10 +46,13 @@ class Cloud:
                 f"{name} has shape {given.shape}, but it needs (n,), (n, d) or (batch, n, d), "
                 "not empty"
             )
-        points = np.array(
-            given[:, None] if given.ndim == 1 else given, np.float64, order="C", ndmin=3
+        points = given.reshape((1, -1, 1) if given.ndim == 1 else (-1, *given.shape[-2:]))
+        return cls(
+            name,
+            backend.asarray(points).astype(np.float64, order="C"),
+            given.shape,
+            given.dtype == np.float32,
         )
-        return cls(name, backend.asarray(points), given.shape, given.dtype == np.float32)
 
     @property
     def batch(self) -> int | None:
@@ -64,6 +68,7 @@ class Clouds:
     target: Cloud
     metric: Metric
     backend: Backend
+    placement: Placement
 
     def read(self, *, cached: bool = True) -> Given:
         """The cost. With `cached`, a function's costs are stored if they fit the budget."""
@@ -78,7 +83,9 @@ class Clouds:
         geometry: Geometry
         forbids = False
         if callable(self.metric):
-            geometry = FunctionGeometry(_checked(self.metric), x, y, self.backend)
+            geometry = FunctionGeometry(
+                _Checked(self.metric, self.placement, self.backend), x, y, self.backend
+            )
             if cached and math.prod(geometry.shape) * 8 <= self.backend.cache_bytes():
                 geometry = geometry.tabulated()
                 forbids = bool(geometry.cost.matrix.max() == np.inf)
@@ -117,16 +124,21 @@ def _check_range(x: Array, y: Array, power: float) -> None:
         raise ValueError(f"the points span {reach:g}, and their costs would overflow: rescale them")
 
 
-def _checked(function: Callable[[Array, Array], ArrayLike]) -> Callable[[Array, Array], Array]:
-    def costs(x: Array, y: Array) -> Array:
-        # Copies, since the function might work in place.
-        result = as_numbers(function(x.copy(), y.copy()), "metric(x, y)")
+@dataclass(frozen=True)
+class _Checked:
+    """The user's metric. It gets copies, of the kind of array that the user gave."""
+
+    function: Callable[[Array, Array], ArrayLike]
+    placement: Placement
+    backend: Backend
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        blocks = (self.placement.deliver(side.copy(), self.backend) for side in (x, y))
+        result = as_numbers(self.function(*blocks), "metric(x, y)")
         if result.shape != (len(x), len(y)):
             raise ValueError(
                 f"metric returned shape {result.shape} for blocks of {len(x)} and {len(y)} points: "
                 "it must give the cost of every pair"
             )
         check_costs(result, "metric(x, y)")
-        return result.astype(np.float64, copy=False)
-
-    return costs
+        return self.backend.asarray(result)

@@ -6,19 +6,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuot.api.placement import adopt, on_device
 from gpuot.backends.costs import Array
 
 SAME_MASS = 1e-6  # totals this close are one mass, however precise their dtype
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A NumPy array, or a CuPy array if it is on a device. It may be the caller's own."""
+    if on_device(value):
+        return adopt(value, name)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} has no regular shape: {error}") from None
 
 
 def as_numbers(value: Any, name: str) -> Array:
     """A float32 or float64 array, which may be the caller's own: never write to it."""
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; fill them in or leave those points out")
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} has no regular shape: {error}") from None
+    array = as_array(value, name)
     if array.dtype.kind not in "biufO":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     narrow = array.dtype.kind == "f" and array.dtype.itemsize <= 4
@@ -101,9 +109,9 @@ def as_weights(value: Any, name: str, size: int, points: str) -> Weights:
             f"{name} has shape {array.shape}, but {points}: "
             f"it needs shape ({size},), or (batch, {size})"
         )
-    if array.min() < 0:
+    if (least := float(array.min())) < 0:
         raise ValueError(
-            f"{name} has a negative weight: {name}{first(array < 0)} is {array[array < 0][0]:g}"
+            f"{name} has a negative weight: {name}{first(array == least)} is {least:g}"
         )
     empty = ~array.any(axis=-1)
     if empty.any():
@@ -113,7 +121,7 @@ def as_weights(value: Any, name: str, size: int, points: str) -> Weights:
     single = array.dtype == np.float32
     half = getattr(value, "dtype", None) == np.float16
     rounding = 2e-3 if half else 2e-5 if single else SAME_MASS
-    return Weights(np.array(array, np.float64, order="C"), single, rounding)
+    return Weights(array.astype(np.float64, order="C"), single, rounding)
 
 
 def batch_size(**sizes: int | None) -> int | None:

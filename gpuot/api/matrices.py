@@ -1,10 +1,12 @@
 """A user's cost matrix as a geometry."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuot.api.inputs import as_numbers, first
+from gpuot.api.placement import on_device
 from gpuot.backends.costs import Array, Compressed, Dense, Sparse
 from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Geometry
@@ -49,10 +51,12 @@ def read_matrix(M: Any, backend: Backend) -> Given:
         raise ValueError(
             f"M has shape {given.shape}, but it needs (n, m) or (batch, n, m), not empty"
         )
-    matrix = given.copy() if given.nbytes <= COPIED_BYTES else np.require(given, None, ["C", "A"])
+    matrix = backend.asarray(given)
+    if not matrix.flags.c_contiguous or (matrix is given and matrix.nbytes <= COPIED_BYTES):
+        matrix = matrix.copy(order="C")
     fingerprint = _fingerprint(matrix)
     forbids = fingerprint.dtype.kind != "f" and check_costs(matrix, "M")
-    cost = Dense(backend.asarray(matrix if matrix.ndim == 3 else matrix[None]))
+    cost = Dense(matrix if matrix.ndim == 3 else matrix[None])
     batch = len(matrix) if matrix.ndim == 3 else None
     loan = Loan(matrix, fingerprint) if matrix is given else None
     return Given(DenseGeometry(cost, backend), batch, matrix.dtype == np.float32, forbids, loan)
@@ -60,14 +64,16 @@ def read_matrix(M: Any, backend: Backend) -> Given:
 
 def check_costs(costs: Array, name: str) -> bool:
     """Refuse NaN and `-inf`. Returns whether any cost is `inf`."""
-    least = costs.min(initial=np.inf)
-    if np.isnan(least):
+    if not costs.size:
+        return False
+    least = float(costs.min())
+    if math.isnan(least):
         raise ValueError(f"{name}{first(np.isnan(costs))} is NaN; use inf for a forbidden pair")
-    if float(least) < -LARGEST_COST:
+    if least < -LARGEST_COST:
         raise ValueError(
             f"{name}{first(costs == least)} is {least}, so the cost has no lower bound"
         )
-    return bool(costs.max(initial=0.0) == np.inf)
+    return bool(costs.max() == np.inf)
 
 
 def _fingerprint(matrix: Array) -> Array:
@@ -75,7 +81,7 @@ def _fingerprint(matrix: Array) -> Array:
     sums: Array = matrix.sum(axis=-1)
     if float(np.abs(sums).max()) < LARGEST_COST:
         return sums
-    return np.add.reduce(matrix.view(f"u{matrix.itemsize}"), axis=-1)
+    return matrix.view(f"u{matrix.itemsize}").sum(axis=-1)
 
 
 def _read_sparse(M: Any, backend: Backend) -> Given:
@@ -83,7 +89,7 @@ def _read_sparse(M: Any, backend: Backend) -> Given:
 
     if M.ndim != 2 or 0 in M.shape:
         raise ValueError(f"a sparse M has shape {M.shape}, but it needs (n, m), not empty")
-    pairs = M.tocoo()
+    pairs = (M.get() if on_device(getattr(M, "data", None)) else M).tocoo()
     costs = as_numbers(pairs.data, "M")
     by_row = sparse.csr_array((costs.astype(np.float64), (pairs.row, pairs.col)), shape=M.shape)
     if check_costs(by_row.data, "M.data"):

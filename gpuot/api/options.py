@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuot.api.inputs import count, positive
+from gpuot.api.placement import Placement
 from gpuot.backends import NAMES, load_backend
 from gpuot.backends.protocol import Backend
 from gpuot.solvers.driver import Step
@@ -48,14 +49,15 @@ class Settings:
     tol: float | None
     method: str
     backend: Backend
+    placement: Placement
     max_iter: int
     potentials_init: tuple[Any, Any] | None
     progress: bool | Callable[[Step], object]
     random_state: Seed
 
 
-def read_options(options: Options) -> Settings:
-    """Check the options that need no other input."""
+def read_options(options: Options, *arrays: Any) -> Settings:
+    """Check the options. Where the call's arrays live sets the default backend."""
     for name in options.keys() - _KNOWN:
         close = difflib.get_close_matches(name, _KNOWN, 1)
         hint = (
@@ -73,11 +75,15 @@ def read_options(options: Options) -> Settings:
     method = _choice(options.get("method"), "method", METHODS)
     if method == "proximal" and options.get("marginals") is not None:
         raise ValueError("method='proximal' stops on bounds, which your own marginals do not have")
+    placement, backend = Placement.of(*arrays), options.get("backend")
+    if backend is None and placement.library is not None:
+        backend = "cupy"
     return Settings(
         _marginals(options),
         None if tol is None else positive(tol, "tol"),
         method,
-        load_backend(_choice(options.get("backend"), "backend", NAMES)),
+        load_backend(_choice(backend, "backend", NAMES)),
+        placement,
         DEFAULT_MAX_ITER if max_iter is None else count(max_iter, "max_iter", 1),
         None if potentials is None else _pair(potentials, "potentials_init"),
         progress,

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from gpuot.api import tables
 from gpuot.api.clouds import Cloud, Clouds
-from gpuot.api.inputs import as_finite, count
+from gpuot.api.inputs import as_array, as_finite, count
 from gpuot.api.matrices import Loan
 from gpuot.api.options import Seed, Settings, generator
 from gpuot.backends.costs import Array
@@ -49,9 +49,9 @@ def _reads_cost[**P, R](
 ) -> Callable[Concatenate["Result", P], R]:
     @functools.wraps(method)
     def guarded(self: "Result", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._context.loan is not None:
-            self._context.loan.check_unchanged()
-        with np.errstate(all="ignore"):
+        with self._backend.running():
+            if self._context.loan is not None:
+                self._context.loan.check_unchanged()
             return method(self, *args, **kwargs)
 
     return guarded
@@ -121,10 +121,12 @@ class Result:
         )
 
     def _scalar(self, array: Array) -> Scalar:
-        return self._array(array) if self._context.batched else float(array[0])
+        return self._array(array.copy()) if self._context.batched else float(array[0])
 
     def _array(self, array: Array) -> Array:
-        return np.array(array if self._context.batched else array[0], like=array)
+        """A fresh array of ours as the caller wants it."""
+        wanted = array if self._context.batched else array[0]
+        return self._context.settings.placement.deliver(wanted, self._backend)
 
     @cached_property
     @_reads_cost
@@ -158,7 +160,7 @@ class Result:
         f, g = self._potentials
         if self._context.mass_ratio is not None:
             g = g + self.reg * np.log(self._context.mass_ratio)[:, None]
-        return self._array(f), self._array(g)
+        return self._array(f.copy()), self._array(g.copy())
 
     @property
     def potential_a(self) -> Array:
@@ -186,8 +188,7 @@ class Result:
     @_reads_cost
     def plan(self) -> Array:
         """The plan as an array. Raises `MemoryError` if it would take over half the free memory."""
-        plan = tables.dense(self._solution.plan)
-        return plan if self._context.batched else plan[0]
+        return self._array(tables.dense(self._solution.plan))
 
     @cached_property
     @_reads_cost
@@ -209,7 +210,7 @@ class Result:
         Numbers come back as each target's mean over the mass that it receives. Labels (strings,
         categories, booleans, or one integer a point) come back as the one that sends it most.
         """
-        plan, given = self._solution.plan.T, np.asarray(values)
+        plan, given = self._solution.plan.T, as_array(values, "values")
         one_each = given.shape in (plan.column.shape[1:], plan.column.shape * self._context.batched)
         categorical = hasattr(getattr(values, "dtype", None), "categories")
         if one_each and (categorical or given.dtype.kind != "f"):
@@ -230,10 +231,23 @@ class Result:
         result = product(plan, self._backend.asarray(channels))
         return self._array(result.reshape(*result.shape[:2], *values.shape[leading:]))
 
-    @_reads_cost
     def map(self, points: ArrayLike | None = None) -> Array:
         """The mean target of each source, or of new points: the barycentric map."""
-        clouds, plan = self._clouds("map"), self._solution.plan
+        return self._moved(points, 1.0, "map")
+
+    def interpolate(self, t: float) -> Array:
+        """The sources, a share `t` of the way to their `map`. Their weights are `marginal_a`."""
+        if not 0 <= t <= 1:
+            raise ValueError(f"t must be between 0 and 1, not {t}")
+        return self._moved(None, t, "interpolate")
+
+    @_reads_cost
+    def _moved(self, points: ArrayLike | None, t: float, wanted: str) -> Array:
+        clouds, plan = self._context.clouds, self._solution.plan
+        if clouds is None:
+            raise ValueError(
+                f"{wanted} needs points, which a cost matrix lacks: use solve_sample or apply"
+            )
         if points is not None:
             source = Cloud.read(points, "points", self._backend)
             if source.batch not in (None, len(plan.column) if self._context.batched else None):
@@ -244,15 +258,8 @@ class Result:
             plan = replace(
                 plan, geometry=geometry.for_products(even, self._solution.problem.target.weights)
             )
-        mapped = self._array(plan.row_means(clouds.target.points))
-        return mapped[..., 0] if len(clouds.source.shape) == 1 else mapped
-
-    def interpolate(self, t: float) -> Array:
-        """The sources, a share `t` of the way to their `map`. Their weights are `marginal_a`."""
-        if not 0 <= t <= 1:
-            raise ValueError(f"t must be between 0 and 1, not {t}")
-        source = self._clouds("interpolate").source
-        return (1 - t) * source.points.reshape(source.shape) + t * self.map()
+        moved = (1 - t) * clouds.source.points + t * plan.row_means(clouds.target.points)
+        return self._array(moved[..., 0] if len(clouds.source.shape) == 1 else moved)
 
     @_reads_cost
     def sample(self, k: int, *, random_state: Seed = None) -> Array:
@@ -265,10 +272,3 @@ class Result:
     @cached_property
     def _random(self) -> np.random.Generator:
         return generator(self._context.settings.random_state)
-
-    def _clouds(self, wanted: str) -> Clouds:
-        if self._context.clouds is None:
-            raise ValueError(
-                f"{wanted} needs points, which a cost matrix lacks: use solve_sample or apply"
-            )
-        return self._context.clouds

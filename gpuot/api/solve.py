@@ -46,8 +46,8 @@ def solve(
         reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`.
         **options: See `Options`.
     """
-    settings = read_options(options)
-    with np.errstate(all="ignore"):
+    settings = read_options(options, getattr(M, "data", None) if hasattr(M, "tocsr") else M, a, b)
+    with settings.backend.running():
         cost = read_matrix(M, settings.backend)
         described = f"M has shape {cost.geometry.shape[cost.batch is None :]}"
         result = _solve(cost, (a, b), (described, described), reg, settings, None, debias=False)
@@ -82,17 +82,17 @@ def solve_sample(
     """
     if rank is not None:
         raise ValueError("rank is not available: gpuot has no low-rank solver yet; set reg instead")
-    settings = read_options(options)
+    settings = read_options(options, X_a, X_b, a, b)
     if debias and (settings.method == "proximal" or isinstance(settings.marginals[1], Partial)):
         raise ValueError("debias cannot be combined with mass or with method='proximal'")
     if debias and options.get("marginals") is not None:
         raise ValueError("debias cannot be combined with marginals of your own")
-    with np.errstate(all="ignore"):
+    with settings.backend.running():
         source, target = (
             Cloud.read(X_a, "X_a", settings.backend),
             Cloud.read(X_b, "X_b", settings.backend),
         )
-        clouds = Clouds(source, target, metric, settings.backend)
+        clouds = Clouds(source, target, metric, settings.backend, settings.placement)
         described = f"X_a has shape {source.shape}", f"X_b has shape {target.shape}"
         result = _solve(clouds.read(), (a, b), described, reg, settings, clouds, debias=debias)
     return _warned(result)

@@ -5,11 +5,11 @@ import importlib
 
 from gpuot.backends.protocol import Backend
 
-NAMES = ("numba", "numpy")
+NAMES = ("numba", "numpy", "cupy")
 
 
 @functools.cache
 def load_backend(name: str) -> Backend:
     """Import a backend on first use, since importing Numba takes most of a second."""
-    backend: Backend = importlib.import_module(f"{__name__}.{name}").BACKEND
+    backend: Backend = importlib.import_module(f"{__name__}.{name}").create()
     return backend

@@ -1,6 +1,7 @@
 """The kinds of cost that a backend's kernels can reduce over. Plain data, with a batch axis."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -89,7 +90,7 @@ class Points:
         """Problems, rows and columns."""
         return len(self.x), self.x.shape[1], self.y.shape[1]
 
-    @property
+    @cached_property
     def T(self) -> "Points":
         """The same cost with its two sides swapped."""
         return Points(self.y, self.x, self.norm, self.power, self.column_groups, self.row_groups)
@@ -98,6 +99,24 @@ class Points:
     def quadratic(self) -> bool:
         """Whether this is the squared Euclidean distance."""
         return self.norm == 2 and self.power == 2
+
+    @cached_property
+    def centre(self) -> Array:
+        """The mean of each problem's columns."""
+        return self.y.mean(axis=1, keepdims=True)
+
+    @cached_property
+    def diameter(self) -> float:
+        """Of a ball about `centre` that holds every point. Never zero."""
+        offsets = (side - self.centre for side in (self.x, self.y))
+        return (
+            2 * max(float(np.linalg.norm(side, self.norm, axis=2).max()) for side in offsets) or 1.0
+        )
+
+    @property
+    def float32_sensitivity(self) -> float:
+        """How far rounding the points of a unit ball moves a cost, in float32's rounding errors."""
+        return max(self.power / 2, 2.0 ** (24 - 25 * self.power))  # a slope, or below one a root
 
     def problems(self, chosen: slice) -> Self:
         """A part of the batch. A cost shared by the whole batch stays as it is."""

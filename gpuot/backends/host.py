@@ -1,15 +1,26 @@
 """What the backends that compute in host memory have in common."""
 
+from contextlib import AbstractContextManager
+
+import numpy as np
+
 from gpuot.backends.costs import Array
 
 
 class HostBackend:
-    """Arrays stay where they are, and reading a result costs nothing."""
+    """Reading a result costs nothing here."""
 
     steps_per_read = 1
 
+    @property
+    def cached_from_axes(self) -> int:
+        return 24
+
+    def running(self) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")
+
     def asarray(self, array: Array) -> Array:
-        return array
+        return array if isinstance(array, np.ndarray) else array.get()
 
     def to_host(self, array: Array) -> Array:
         return array

@@ -9,6 +9,7 @@ A row with no allowed column has a softmin of `inf`, and zero in every other out
 """
 
 import math
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,6 +17,10 @@ import numpy as np
 from gpuot.backends.costs import Array, Cost, Full, Groups, Points
 
 type Precision = type[np.float32] | type[np.float64]
+
+
+class BackendError(RuntimeError):
+    """A backend cannot run on this machine."""
 
 
 class Rule(NamedTuple):
@@ -112,8 +117,18 @@ class Backend(Protocol):
     name: str
     steps_per_read: int  # iterations between two looks at the error from Python
 
+    @property
+    def cached_from_axes(self) -> int:
+        """The dimension from which reading a table of costs beats working them out."""
+
+    def describe(self) -> str:
+        """What it runs on, in a line."""
+
+    def running(self) -> AbstractContextManager[object]:
+        """Wraps all work: infinities pass without warnings, and errors say what to do."""
+
     def asarray(self, array: Array) -> Array:
-        """The array where this backend computes."""
+        """A NumPy or CuPy array, where this backend computes."""
 
     def to_host(self, array: Array) -> Array:
         """The array in host memory."""

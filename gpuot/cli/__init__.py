@@ -1,5 +1,6 @@
 """The `gpuot` command."""
 
+import platform
 import sys
 import warnings
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import Annotated
 
 import typer
 
+from gpuot import BackendError, __version__
 from gpuot import color as colors
 from gpuot.cli.images import check_destination, read_photo, write_photo
+from gpuot.cli.info import report
 from gpuot.solvers.driver import ConvergenceWarning
 
-BAD_INPUT, NOT_CONVERGED = 1, 3
+FAILED, NOT_CONVERGED = 1, 3
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -43,11 +46,22 @@ def color(
     write_photo(recoloured, output, palette.info.get("icc_profile"))
 
 
+@app.command()
+def info() -> None:
+    """Show the backends and their devices, and test each on a known answer."""
+    print(f"gpuot {__version__} on Python {platform.python_version()}")
+    faults = 0
+    for line, sound in report():
+        print(line, flush=True)
+        faults += not sound
+    raise typer.Exit(FAILED if faults else 0)
+
+
 def main() -> None:
     """Run a command. A failure is one line on standard error."""
     warnings.simplefilter("error", ConvergenceWarning)
     try:
         app(prog_name="gpuot")
-    except (ValueError, MemoryError, ConvergenceWarning) as error:
+    except (ValueError, MemoryError, BackendError, ConvergenceWarning) as error:
         print("gpuot:", *(str(error) or "out of memory").split(), file=sys.stderr)
-        sys.exit(NOT_CONVERGED if isinstance(error, ConvergenceWarning) else BAD_INPUT)
+        sys.exit(NOT_CONVERGED if isinstance(error, ConvergenceWarning) else FAILED)

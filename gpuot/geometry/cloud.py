@@ -14,7 +14,6 @@ from gpuot.geometry.full import FullGeometry
 from gpuot.geometry.partition import Partition
 
 SORTED_FROM_POINTS = 2000
-CACHED_FROM_AXES = 24  # below this, working a cost out is about as fast as reading it
 MATMUL_FROM_AXES = 96
 
 
@@ -57,7 +56,7 @@ class CloudGeometry(FullGeometry[Points]):
             Partition.of(cost.x[0], a, m, backend),
             Partition.of(cost.y[0], b, n, backend),
         )
-        kind = CachedCloudGeometry if cost.x.shape[2] >= CACHED_FROM_AXES else CloudGeometry
+        kind = CachedCloudGeometry if cost.x.shape[2] >= backend.cached_from_axes else CloudGeometry
         grouped = kind(replace(cost, row_groups=rows.groups, column_groups=columns.groups), backend)
         if rows.groups.single and columns.groups.single:
             return grouped, None
@@ -76,10 +75,6 @@ class CachedCloudGeometry(CloudGeometry):
     def __init__(self, cost: Points, backend: Backend) -> None:
         super().__init__(cost, backend)
         self._table: Array | None = None
-        centre = cost.y[0].mean(axis=0)
-        self._x, self._y = cost.x[0] - centre, cost.y[0] - centre
-        self._norms = [np.linalg.norm(side, cost.norm, axis=1) for side in (self._x, self._y)]
-        self._largest_cost: float = float(sum(norms.max() for norms in self._norms)) ** cost.power
         self._budget = backend.cache_bytes()
 
     def _cached(self, precision: Precision) -> Dense | None:
@@ -91,17 +86,20 @@ class CachedCloudGeometry(CloudGeometry):
         return Dense(self._table, row_groups=self.groups)
 
     def _tabulate(self, precision: Precision) -> Array:
-        if not self.cost.quadratic or self._x.shape[1] < MATMUL_FROM_AXES:
-            return self.backend.tabulate(self.cost, precision)
-        x_squares, y_squares = (np.square(norms)[:, None] for norms in self._norms)
-        left = np.concatenate([-2 * self._x, x_squares, np.ones_like(x_squares)], axis=1)
-        right = np.concatenate([self._y, np.ones_like(y_squares), y_squares], axis=1)
+        cost = self.cost
+        if not cost.quadratic or cost.x.shape[2] < MATMUL_FROM_AXES:
+            return self.backend.tabulate(cost, precision)
+        x, y = (cost.x - cost.centre)[0], (cost.y - cost.centre)[0]
+        x_squares, y_squares = (np.square(side).sum(axis=1, keepdims=True) for side in (x, y))
+        left = np.concatenate([-2 * x, x_squares, np.ones_like(x_squares)], axis=1)
+        right = np.concatenate([y, np.ones_like(y_squares), y_squares], axis=1)
         return np.matmul(left.astype(precision), right.astype(precision).T)[None]
 
     def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
         table = self._cached(precision)
         sweep = self.backend.sweep(table or self.cost, h, bias, rule, eps, precision)
-        in_table = float(np.finfo(precision).epsneg) * self._largest_cost / eps if table else 0.0
+        largest = self.cost.diameter**self.cost.power if table else 0.0
+        in_table = float(np.finfo(precision).epsneg) * largest / eps
         return sweep._replace(rounding=sweep.rounding + in_table)
 
     def sketch(self, h: Array, eps: float) -> Entries:

@@ -34,7 +34,7 @@ class FunctionGeometry(Geometry):
         return FunctionGeometry(lambda y, x: self.function(x, y).T, self.y, self.x, self.backend)
 
     def _costs(self, x: Array, y: Array) -> Array:
-        return np.ascontiguousarray(np.stack(list(map(self.function, x, y))))
+        return np.stack(list(map(self.function, x, y))).astype(np.float64, order="C", copy=False)
 
     def blocks(self, rows: Array) -> Iterator[Block]:
         problems, _, m = self.shape
@@ -111,7 +111,7 @@ class FunctionGeometry(Geometry):
 
     def tabulated(self) -> DenseGeometry:
         """The same cost, worked out once and stored."""
-        table = np.empty_like(self.x, shape=self.shape, order="C")
+        table = np.empty(self.shape, like=self.x)
         for block in self.blocks(np.arange(self.shape[1])):
             table[:, block.rows] = block.costs
         return DenseGeometry(Dense(table), self.backend)

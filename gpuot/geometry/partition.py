@@ -42,7 +42,7 @@ class Partition:
         """Each group's mean point."""
         importance = self.point_weights / self.point_weights.mean() + 1e-6
         offsets = self.groups.sums((self.points - self.points[0]).T * importance)
-        return np.ascontiguousarray((offsets / self.groups.sums(importance)).T) + self.points[0]
+        return ((offsets / self.groups.sums(importance)).T + self.points[0]).copy(order="C")
 
     def medoids(self) -> Array:
         """The index of the point nearest to each centre."""

@@ -23,7 +23,7 @@ def spread(geometry: Geometry, reg: float) -> float:
 
 def automatic_reg(geometry: Geometry, a: Array, b: Array) -> float:
     """A twentieth of the standard deviation of the cost between points drawn by their weights."""
-    rows, columns = (_draw(geometry.backend.to_host(weights), 96) for weights in (a, b))
+    rows, columns = (geometry.backend.to_host(_draw(weights, 96)) for weights in (a, b))
     costs = geometry.probe(rows, columns)
     levels = np.unique(costs[np.isfinite(costs)])
     if len(levels) < 2:  # any reg gives the same plan
@@ -36,4 +36,6 @@ def automatic_reg(geometry: Geometry, a: Array, b: Array) -> float:
 
 def _draw(weights: Array, count: int) -> Array:
     cumulative = np.cumsum(weights.sum(axis=0))
-    return np.searchsorted(cumulative, (np.arange(count) + 0.5) / count * cumulative[-1])
+    return np.searchsorted(
+        cumulative, (np.arange(count, like=weights) + 0.5) / count * cumulative[-1]
+    )

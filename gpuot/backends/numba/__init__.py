@@ -2,4 +2,7 @@
 
 from gpuot.backends.numba.backend import NumbaBackend
 
-BACKEND = NumbaBackend()
+
+def create() -> NumbaBackend:
+    """The backend."""
+    return NumbaBackend()

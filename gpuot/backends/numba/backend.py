@@ -1,5 +1,6 @@
 """Converts between the protocol's potentials and the kernels' base-2 exponents."""
 
+import numba
 import numpy as np
 
 from gpuot.backends.costs import Array, Cost, Dense, Full, Groups, Points, Sparse
@@ -8,7 +9,7 @@ from gpuot.backends.numba import cutting, mixing, rows, small, threads
 from gpuot.backends.numba.operands import LOG2_E, Layout, lay_out
 from gpuot.backends.numba.panels import CUTOFFS
 from gpuot.backends.numba.shares import ReceivedShares, column_sums
-from gpuot.backends.numba.simd import aligned, padded
+from gpuot.backends.numba.simd import VECTOR_BYTES, aligned, padded
 from gpuot.backends.numba.sparse import reduce_sparse
 from gpuot.backends.protocol import History, Precision, Presolved, Rule, Stage, Sweep, folded
 
@@ -45,6 +46,11 @@ class NumbaBackend(HostBackend):
     """See `gpuot.backends.protocol.Backend` for what each method means."""
 
     name = "numba"
+
+    def describe(self) -> str:
+        return (
+            f"Numba {numba.__version__} on {threads.THREADS} threads, {VECTOR_BYTES * 4}-bit SIMD"
+        )
 
     def softmin(self, cost: Cost, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         return self.average(cost, h, np.empty((1, h.shape[1], 0)), eps, precision)[0]

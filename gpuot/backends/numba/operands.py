@@ -95,12 +95,9 @@ def _stored(cost: Dense, bias: Array, scale: float, precision: Precision) -> Ope
 def _distance(cost: Points, bias: Array, scale: float, precision: Precision) -> Operand:
     x, y, magnitude = cost.x, cost.y, _spread(bias, precision)
     if precision is np.float32:
-        centre = y.mean(axis=1, keepdims=True)
-        x, y = x - centre, y - centre
-        diameter = 2 * max(np.linalg.norm(side, cost.norm, axis=2).max() for side in (x, y)) or 1.0
-        x, y, scale = x / diameter, y / diameter, scale * diameter**cost.power
-        # Rounding a coordinate moves the cost by its slope, or by a root of it below power one.
-        magnitude += scale * max(cost.power / 2, 2.0 ** (24 - 25 * cost.power))
+        x, y = ((side - cost.centre) / cost.diameter for side in (x, y))
+        scale *= cost.diameter**cost.power
+        magnitude += scale * cost.float32_sensitivity
     tiles, bias = _tiled(y, precision, precision), pad(bias, -np.inf, precision, precision)
     exponent = cost.power / cost.norm
     return Distance(

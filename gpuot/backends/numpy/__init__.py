@@ -2,4 +2,7 @@
 
 from gpuot.backends.numpy.backend import NumpyBackend
 
-BACKEND = NumpyBackend()
+
+def create() -> NumpyBackend:
+    """The backend."""
+    return NumpyBackend()

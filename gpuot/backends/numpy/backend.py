@@ -54,16 +54,18 @@ def _rows(cost: Full, rows: Array) -> Array:
     if isinstance(cost, Dense):
         matrix = cost.matrix.swapaxes(1, 2) if cost.transposed else cost.matrix
         return matrix[:, rows].astype(np.float64, copy=False)
-    x, total = cost.x[:, rows], np.zeros((len(cost.x), len(rows), cost.y.shape[1]))
+    x, total = cost.x[:, rows], np.zeros((len(cost.x), len(rows), cost.y.shape[1]), like=cost.x)
     for axis in range(x.shape[2]):
         total += np.abs(x[:, :, None, axis] - cost.y[:, None, :, axis]) ** cost.norm
     return np.power(total, cost.power / cost.norm)
 
 
-def _blocks(cost: Full, problems: int, rows: Array | None = None) -> Iterator[tuple[Array, Array]]:
+def _blocks(
+    cost: Full, problems: int, rows: Array | None = None, entries: int = BLOCK_ENTRIES
+) -> Iterator[tuple[Array, Array]]:
     _, n, m = cost.shape
     rows = np.arange(n) if rows is None else rows
-    height = max(1, BLOCK_ENTRIES // (problems * m))
+    height = max(1, entries // (problems * m))
     for start in range(0, len(rows), height):
         chosen = rows[start : start + height]
         yield chosen, _rows(cost, chosen)
@@ -103,6 +105,10 @@ class NumpyBackend(HostBackend):
     """See `gpuot.backends.protocol.Backend` for what each method means."""
 
     name = "numpy"
+    block_entries = BLOCK_ENTRIES
+
+    def describe(self) -> str:
+        return f"NumPy {np.__version__}"
 
     def softmin(self, cost: Cost, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         return self.average(cost, h, np.empty((1, h.shape[1], 0)), eps)[0]
@@ -142,9 +148,10 @@ class NumpyBackend(HostBackend):
         # Priority sampling: keep the largest of value / uniform, raised to the first one left out.
         random = np.random.default_rng(0)
         columns, values = [], []
-        for _, block in _blocks(cost, 1):
+        for _, block in _blocks(cost, 1, entries=self.block_entries):
             plan = np.pad(softmin(block[0] - h, eps, axis=1)[1], ((0, 0), (0, 1)))
-            priority = plan / (1.0 - random.random(plan.shape))
+            by_row, by_column = (self.asarray(random.random(size)) for size in plan.shape)
+            priority = plan / (1.0 - (1e6 * by_row[:, None] * by_column) % 1.0)
             best = np.argpartition(-priority, width, axis=1)[:, : width + 1]
             threshold = np.take_along_axis(priority, best[:, width:], axis=1)
             columns.append(np.minimum(best[:, :width], h.shape[1] - 1))

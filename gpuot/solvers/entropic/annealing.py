@@ -1,6 +1,7 @@
 """Runs the Sinkhorn loop over a falling `eps`, choosing its precision and its Newton step."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +46,19 @@ def extrapolate(solved: list[tuple[float, Array]], eps: float) -> Array:
     return newer + (newer - older) * ((newer_eps - eps) / (older_eps - newer_eps))
 
 
+def _advance(
+    loop: Sinkhorn, iterates: Iterator[Iterate], most: int
+) -> tuple[Iterate, list[float], float]:
+    """A few steps and one read: the last iterate, the errors until `tol` was met, the rounding."""
+    worst = []
+    for _ in range(min(loop.steps_per_read, most)):
+        best = next(iterates)
+        worst.append(np.stack([best.error, best.rounding]).max(axis=1))
+    errors, roundings = loop.problem.geometry.backend.to_host(np.stack(worst)).T.tolist()
+    met = next((at for at, error in enumerate(errors) if error <= loop.tol), len(errors))
+    return best, errors[: met + 1], roundings[-1]
+
+
 @dataclass
 class Annealer:
     """Solves one problem, or a batch in step, and remembers what each stage taught it."""
@@ -69,20 +83,17 @@ class Annealer:
 
     def _stage(self, g: Array, eps: float, tol: float, steps: int) -> Iterate:
         """Iterate at one `eps` until `tol` is met, rounding forbids it, or the steps run out."""
-        monitor, backend = self.monitor, self.problem.geometry.backend
-        newton = self._newton(eps)
+        monitor, newton = self.monitor, self._newton(eps)
         loop = Sinkhorn(
             self.problem, self._operator(eps), eps, tol, self._precision(eps, newton), newton
         )
         iterates, last = loop.run(g), monitor.used + min(steps, monitor.left)
         errors: list[float] = []
+        # Where reads are dear, so is the sparse step on the host: wait longer before taking it.
+        patience = PATIENCE * self.problem.geometry.backend.steps_per_read
         while True:
-            unread = [
-                next(iterates) for _ in range(min(backend.steps_per_read, last - monitor.used))
-            ]
-            worst = np.stack([(it.error, it.rounding) for it in unread]).max(axis=2)
-            read_errors, roundings = backend.to_host(worst).T.tolist()
-            error, rounding, rough = read_errors[-1], roundings[-1], loop.precision is np.float32
+            best, read_errors, rounding = _advance(loop, iterates, last - monitor.used)
+            error, rough = read_errors[-1], loop.precision is np.float32
             if rough and not (rounding < 0.01 and error < math.inf):
                 # What float32 did is no good even as a start.
                 self.float32_noise, loop.precision, iterates = math.inf, np.float64, loop.run(g)
@@ -90,10 +101,10 @@ class Annealer:
             for read in read_errors:
                 monitor.record(eps, read)
             errors += read_errors
-            stalled = len(errors) > PATIENCE and not error * STALL < errors[-1 - PATIENCE]
+            stalled = len(errors) > patience and not error * STALL < errors[-1 - patience]
             hopeless = stalled and not rough and not 4 * rounding < error < math.inf
             if error <= tol or monitor.used >= last or hopeless:
-                return unread[-1]
+                return best
             if rough and (stalled or error < 4 * rounding + 3 * tol * (2 * rounding > tol)):
                 self.float32_noise, loop.precision, errors = rounding * eps, np.float64, []
             if stalled and loop.newton is not None and not loop.newton.exact:

@@ -50,7 +50,7 @@ class Marginal(ABC):
         """
 
     @abstractmethod
-    def penalty(self, marginal: Array, weights: Array) -> Array:
+    def penalty(self, marginal: Array, weights: Array) -> Array | float:
         """The penalty of each problem's marginal, counting hard constraints as met."""
 
     def rule(self, eps: float) -> Rule | None:

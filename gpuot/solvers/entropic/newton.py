@@ -51,6 +51,11 @@ class Newton:
         return lambda right: self.problem.geometry.backend.solve(matrix, right)
 
     @property
+    def steps_per_read(self) -> int:
+        """See `Backend.steps_per_read`."""
+        return self.problem.geometry.backend.steps_per_read
+
+    @property
     def exact(self) -> bool:
         """Whether every row is its own group."""
         groups = self.problem.geometry.groups
@@ -91,6 +96,7 @@ class Newton:
         columns = target.marginal.linearise(iterate.column_softmin, target.weights, eps)
         row_offset, column_offset = np.zeros_like(sent), np.zeros_like(wanted)
         group_mass = self.group_sums(sent)
+        reading_is_free = self.steps_per_read == 1
         # A step through a limit would be wasted, so pin each point that meets one and solve again.
         for _ in range(MOST_PINNING_ROUNDS):
             row_slope = self.group_sums(sent * rows.slope) / np.maximum(group_mass, TINY)
@@ -108,12 +114,12 @@ class Newton:
                 spare = np.maximum(_total(leak * (1 - response)), 1e-30)
                 level = (_total(leak * shift) - _total(pushed)) / spare
                 shift += level * response
-            if not self.exact:
+            if not self.exact or (rows.room is None and columns.room is None):
                 break
             free = rows.slope.sum() + columns.slope.sum()
             rows, row_offset = rows.pin(-shift, row_offset)
             columns, column_offset = columns.pin(shares.spread(shift) - level, column_offset)
-            if rows.slope.sum() + columns.slope.sum() == free:
+            if reading_is_free and rows.slope.sum() + columns.slope.sum() == free:
                 break
         return shift
 

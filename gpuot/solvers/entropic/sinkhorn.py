@@ -31,9 +31,14 @@ class Sinkhorn:
     precision: Precision
     newton: Newton | None
 
+    @property
+    def steps_per_read(self) -> int:
+        """See `Backend.steps_per_read`."""
+        return (self.newton or self.problem.geometry.backend).steps_per_read
+
     def run(self, g: Array) -> Iterator[Iterate]:
         """Yield the best iterate after each sweep. A problem that meets `tol` stays put."""
-        problem, backend, eps = self.problem, self.problem.geometry.backend, self.eps
+        problem, eps = self.problem, self.eps
         trial, shares = problem.evaluate(self.operator, g, eps, self.precision)
         best, kept = trial, np.ones_like(trial.dual, dtype=bool)
         reach = np.full_like(trial.dual, FIRST_REACH)
@@ -41,7 +46,7 @@ class Sinkhorn:
         while True:
             yield best
             g = best.plain + RETREAT * (g - best.plain)
-            if backend.steps_per_read > 1 or kept.any():
+            if self.steps_per_read > 1 or kept.any():
                 g = np.where(kept[:, None], self._leap(trial, shares, reach, history), g)
             history.steps[:] *= kept
             del shares  # it is large, and the next sweep makes another

@@ -31,7 +31,7 @@ def solve(
     def alone(index: int, start: Start | None) -> Iterate:
         return _alone(problem.single(index), task, monitor.branch(), start)
 
-    together = _presolved(problem, task, monitor, start) or _shared(problem, task, monitor, start)
+    together = _presolved(problem, task, monitor, start) or _in_step(problem, task, monitor, start)
     if together is None:
         parts = [alone(index, start and start.single(index)) for index in range(problem.size)]
         iterate = Iterate._make(map(np.concatenate, zip(*parts, strict=True)))
@@ -77,12 +77,18 @@ def _presolved(
     return problem.assess(presolved.g, sweep, task.reg), reached
 
 
-def _shared(problem: Problem, task: Task, monitor: Monitor, start: Start | None) -> Together | None:
-    """Many histograms over one cost."""
-    if problem.size < SHARED_FROM or not GibbsKernel.fits(problem.geometry):
+def _in_step(
+    problem: Problem, task: Task, monitor: Monitor, start: Start | None
+) -> Together | None:
+    """A batch in step: on a device, or where it is many histograms over one cost."""
+    on_device = problem.geometry.backend.steps_per_read > 1
+    shared_kernel = (
+        not on_device and problem.size >= SHARED_FROM and GibbsKernel.fits(problem.geometry)
+    )
+    if problem.size == 1 or not (on_device or shared_kernel):
         return None
     g, eps = start or flat_start(problem, task)
-    annealer = Annealer(problem, task, monitor, shared_kernel=True)
+    annealer = Annealer(problem, task, monitor, shared_kernel)
     return annealer.anneal(g, eps or task.reg, SHARED_STEPS), {}
 
 

@@ -44,6 +44,10 @@ class SparseNewton(Newton):
         return SparseShares(Entries(rows, columns, values), (n, m), geometry.backend)
 
     @property
+    def steps_per_read(self) -> int:
+        return 1
+
+    @property
     def exact(self) -> bool:
         return True
 

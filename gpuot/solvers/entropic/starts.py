@@ -53,10 +53,9 @@ def coarse_start(
     if task.reg < task.spread / 20:
         # Below the gap between a row's best few columns, a coarse plan says nothing new.
         (block,) = coarse.geometry.blocks(np.arange(coarse.a.shape[1]))
-        prices = problem.geometry.backend.to_host(block.costs[0] - solved.plain)
-        best = np.partition(prices, min(3, prices.shape[1] - 1), axis=1)[:, :4]
-        gaps = np.sort(best.max(axis=1) - best.min(axis=1))
-        finest = max(task.reg, min(RESOLUTION * gaps[len(gaps) // 2], EASY_SHARE * task.spread))
+        prices = np.sort(block.costs[0] - solved.plain, axis=1)[:, :4]
+        gap = float(np.median(prices[:, -1] - prices[:, 0]))
+        finest = max(task.reg, min(RESOLUTION * gap, EASY_SHARE * task.spread))
         if finest < 2 * task.reg:
             finest = task.reg
         if finest != eps and (finest == task.reg or not eps / 2 < finest < 2 * eps):
