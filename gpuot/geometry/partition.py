@@ -40,9 +40,13 @@ class Partition:
     @cached_property
     def centres(self) -> Array:
         """Each group's mean point."""
-        importance = self.point_weights / self.point_weights.mean() + 1e-6
-        offsets = self.groups.sums((self.points - self.points[0]).T * importance)
-        return ((offsets / self.groups.sums(importance)).T + self.points[0]).copy(order="C")
+        order, starts = self.groups
+        importance = (self.point_weights[0] / self.point_weights.mean() + 1e-6)[order, None]
+        offsets = self.points.take(order, axis=0)
+        offsets -= self.points[0]
+        offsets *= importance
+        sums, totals = (np.add.reduceat(each, starts[:-1], axis=0) for each in (offsets, importance))
+        return sums / totals + self.points[0]
 
     def medoids(self) -> Array:
         """The index of the point nearest to each centre."""

@@ -64,6 +64,8 @@ class _Emitter:
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
         self.context, self.builder = context, builder
+        # The vectors are explicit, so LLVM's unrolling would only make a first run slower.
+        builder.function.attributes.add("optsize")
         self.arguments = list(zip(values, signature.args, strict=True))
         kinds = (signature.return_type, *signature.args)
         self.kind = next(kind for kind in kinds if isinstance(kind, VectorType))
