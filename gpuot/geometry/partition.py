@@ -45,7 +45,9 @@ class Partition:
         offsets = self.points.take(order, axis=0)
         offsets -= self.points[0]
         offsets *= importance
-        sums, totals = (np.add.reduceat(each, starts[:-1], axis=0) for each in (offsets, importance))
+        sums, totals = (
+            np.add.reduceat(each, starts[:-1], axis=0) for each in (offsets, importance)
+        )
         return sums / totals + self.points[0]
 
     def medoids(self) -> Array:

@@ -1,6 +1,7 @@
 """How each kind of cost writes its exponents, `bias_j - scale * C_ij`, in base 2.
 
 The kernels go through the rows group by group, and through a group four rows at a time: a panel.
+A cost that the batch shares has one problem.
 Columns come in tiles, one vector wide. Each kind has three compiled methods:
 
 `open(problem, rows, work)` lists in `work.tiles` the tiles that matter to a group. It returns
@@ -44,6 +45,7 @@ from gpuot.jit import OPTIONS, helper
 
 PANEL_ROWS = 4
 CUTOFFS = -30.0, -60.0  # for float32 and float64
+type Vectors = tuple[Vector, Vector, Vector, Vector]
 type Four = tuple[int, int, int, int]
 
 
@@ -88,30 +90,19 @@ def negligible(like: Array) -> float:
 
 
 @helper
-def _shared(array: Array, problem: int) -> int:
-    return problem if len(array) > 1 else 0
-
-
-@helper
-def _emit(work: Work, at: int, values: tuple[Vector, ...], tops: Any) -> tuple[Vector, ...]:
+def _emit(panel: Array, at: int, values: Vectors, tops: Vectors) -> Vectors:
     return (
-        maximum(store(work.panel, (0, at), values[0]), tops[0]),
-        maximum(store(work.panel, (1, at), values[1]), tops[1]),
-        maximum(store(work.panel, (2, at), values[2]), tops[2]),
-        maximum(store(work.panel, (3, at), values[3]), tops[3]),
+        maximum(store(panel, (0, at), values[0]), tops[0]),
+        maximum(store(panel, (1, at), values[1]), tops[1]),
+        maximum(store(panel, (2, at), values[2]), tops[2]),
+        maximum(store(panel, (3, at), values[3]), tops[3]),
     )
 
 
 @helper
-def _lowest(work: Work) -> tuple[Vector, ...]:
-    low = full(-math.inf, work.panel)
-    return low, low, low, low
-
-
-@helper
-def _close(work: Work, tops: tuple[Vector, ...]) -> None:
+def _close(top: Array, tops: Vectors) -> None:
     for row in range(PANEL_ROWS):
-        work.top[row] = largest(tops[row])
+        top[row] = largest(tops[row])
 
 
 class StoredRows(NamedTuple):
@@ -126,14 +117,15 @@ class StoredRows(NamedTuple):
         return len(work.tiles), self.magnitude[problem]
 
     def fetch(self, problem: int, row: int, at: int, like: Array) -> None:
-        prefetch(self.matrix, (_shared(self.matrix, problem), row, at), like)
+        prefetch(self.matrix, (min(problem, len(self.matrix) - 1), row, at), like)
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
-        matrix, like = self.matrix[_shared(self.matrix, problem)], work.panel
+        matrix, like = self.matrix[min(problem, len(self.matrix) - 1)], work.panel
         width, columns = lanes(like), matrix.shape[1]
         whole = columns - columns % width
         scale = full(self.scale, load(self.bias, (0, 0), like))  # float64 if either side is
-        tops = _lowest(work)
+        low = full(-math.inf, like)
+        tops = low, low, low, low
         for at in range(0, whole, width):
             bias = load(self.bias, (problem, at), like)
             values = (
@@ -142,8 +134,8 @@ class StoredRows(NamedTuple):
                 bias - scale * load(matrix, (four[2], at), like),
                 bias - scale * load(matrix, (four[3], at), like),
             )
-            tops = _emit(work, at, values, tops)
-        _close(work, tops)
+            tops = _emit(work.panel, at, values, tops)
+        _close(work.top, tops)
         if whole < columns:
             bias = load(self.bias, (problem, whole), like)
             for row in range(PANEL_ROWS):
@@ -167,7 +159,7 @@ class StoredColumns(NamedTuple):
         pass
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
-        matrix = self.matrix[_shared(self.matrix, problem)]
+        matrix = self.matrix[min(problem, len(self.matrix) - 1)]
         for at in range(len(matrix)):
             for row in range(PANEL_ROWS):
                 work.panel[row, at] = self.bias[problem, at] - self.scale * matrix[at, four[row]]
@@ -197,12 +189,13 @@ class Distance(NamedTuple):
         pass
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
-        x, y = self.x[_shared(self.x, problem)], self.y[_shared(self.y, problem)]
+        x, y = self.x[min(problem, len(self.x) - 1)], self.y[min(problem, len(self.y) - 1)]
         points, like, scale, exponent = work.points, work.panel, self.scale, self.exponent
         for axis in range(len(points)):
             for row in range(PANEL_ROWS):
                 points[axis, row] = x[four[row], axis]
-        tops = _lowest(work)
+        low = full(-math.inf, like)
+        tops = low, low, low, low
         for tile in range(count):
             s0 = s1 = s2 = s3 = full(0.0, like)
             for axis in range(len(points)):
@@ -221,8 +214,8 @@ class Distance(NamedTuple):
             at = tile * lanes(like)
             bias = load(self.bias, (problem, at), like)
             values = bias - scale * s0, bias - scale * s1, bias - scale * s2, bias - scale * s3
-            tops = _emit(work, at, values, tops)
-        _close(work, tops)
+            tops = _emit(work.panel, at, values, tops)
+        _close(work.top, tops)
 
 
 @helper
@@ -252,7 +245,7 @@ class Quadratic(NamedTuple):
         pass
 
     def open(self, problem: int, rows: Array, work: Work) -> tuple[int, float]:
-        x, y = self.x[_shared(self.x, problem)], self.y[_shared(self.y, problem)]
+        x, y = self.x[min(problem, len(self.x) - 1)], self.y[min(problem, len(self.y) - 1)]
         centre, radius, anchor = work.box[0], work.box[1], work.box[2]
         like, width = work.panel, lanes(work.panel)
         _bound(x, rows, centre, radius)
@@ -289,22 +282,23 @@ class Quadratic(NamedTuple):
         return count, largest(magnitude)
 
     def fill(self, problem: int, four: Four, count: int, work: Work) -> None:
-        x, points, like = self.x[_shared(self.x, problem)], work.points, work.panel
+        x, points, like = self.x[min(problem, len(self.x) - 1)], work.points, work.panel
         for row in range(PANEL_ROWS):
             square = 0.0
             for axis in range(len(points)):
                 points[axis, row] = x[four[row], axis] - work.box[0, axis]
                 square += (x[four[row], axis] - work.box[2, axis]) ** 2
             work.offset[row] = work.anchor_bias[0] - self.scale * square
-        tops = _lowest(work)
+        low = full(-math.inf, like)
+        tops = low, low, low, low
         for tile in range(count):
             s0 = s1 = s2 = s3 = load(work.frame, (tile, len(points), 0), like)
             for axis in range(len(points)):
                 tilt = load(work.frame, (tile, axis, 0), like)
                 s0, s1 = s0 + tilt * points[axis, 0], s1 + tilt * points[axis, 1]
                 s2, s3 = s2 + tilt * points[axis, 2], s3 + tilt * points[axis, 3]
-            tops = _emit(work, tile * lanes(like), (s0, s1, s2, s3), tops)
-        _close(work, tops)
+            tops = _emit(work.panel, tile * lanes(like), (s0, s1, s2, s3), tops)
+        _close(work.top, tops)
 
 
 @helper

@@ -30,11 +30,6 @@ def _unit(groups: Groups, unit: int) -> tuple[int, int, Array]:
     return problem, group, groups.order[groups.starts[group] : groups.starts[group + 1]]
 
 
-@helper
-def _log_sum(work: Work, row: int, row_sum: float) -> float:
-    return float(work.offset[row] + work.top[row] + math.log2(row_sum))
-
-
 @kernel
 def reduce_rows(
     start: int,
@@ -58,7 +53,7 @@ def reduce_rows(
             for row in range(min(PANEL_ROWS, len(rows) - first)):
                 at = problem, rows[first + row]
                 row_sum = exponentiate(cost, problem, rows, first, row, count, work)
-                log_sums[at] = _log_sum(work, row, row_sum)
+                log_sums[at] = work.offset[row] + work.top[row] + math.log2(row_sum)
                 if row_sum == 0:
                     continue
                 for channel in range(len(channels)):
@@ -109,7 +104,9 @@ def sweep_rows(
             for row in range(height):
                 at = problem, rows[first + row]
                 row_sum = exponentiate(cost, problem, rows, first, row, count, work)
-                log_sum = log_sums[at] = _log_sum(work, row, row_sum) + shifts[problem]
+                log_sum = log_sums[at] = (
+                    work.offset[row] + work.top[row] + math.log2(row_sum) + shifts[problem]
+                )
                 if row_sum == 0:
                     continue
                 log_mass = bias[at] + (
@@ -125,7 +122,7 @@ def sweep_rows(
                 work.weight[row] = mass / row_sum
                 sent += mass
                 size += mass * (magnitude + abs(work.top[row]))
-            _add_panel(work, height, count, columns)
+            _add_panel(work.panel, work.weight[:height], work.tiles[:count], columns)
         summary[0, problem, group] = log_unit
         summary[1, problem, group] = sent
         summary[2, problem, group] = size
@@ -143,16 +140,16 @@ def _scale(array: Array, factor: float) -> None:
 
 
 @helper
-def _add_panel(work: Work, height: int, count: int, columns: Array) -> None:
-    panel, weight, width = work.panel, work.weight, lanes(work.panel)
-    w0, w1 = full(weight[0], panel), full(weight[1], panel)
-    w2, w3 = full(weight[2], panel), full(weight[3], panel)
-    # Rows past the height have no weight, but still hold exponents, which may be infinite.
-    r1, r2, r3 = min(1, height - 1), min(2, height - 1), height - 1
-    for tile in range(count):
-        at, to = tile * width, work.tiles[tile] * width
+def _add_panel(panel: Array, weights: Array, tiles: Array, columns: Array) -> None:
+    # A short panel's other rows still hold exponents, which may be infinite: repeat its last.
+    last, width = len(weights) - 1, lanes(panel)
+    r1, r2 = min(1, last), min(2, last)
+    w0, w1 = full(weights[0], panel), full(weights[r1] * (last >= 1), panel)
+    w2, w3 = full(weights[r2] * (last >= 2), panel), full(weights[last] * (last >= 3), panel)
+    for tile in range(len(tiles)):
+        at, to = tile * width, tiles[tile] * width
         added = w0 * load(panel, (0, at), panel) + w1 * load(panel, (r1, at), panel)
-        added += w2 * load(panel, (r2, at), panel) + w3 * load(panel, (r3, at), panel)
+        added += w2 * load(panel, (r2, at), panel) + w3 * load(panel, (last, at), panel)
         store(columns, to, load(columns, to, panel) + added)
 
 
