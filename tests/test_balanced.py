@@ -217,3 +217,21 @@ def test_any_small_problem_converges_between_its_bounds(seed, n, m, digits, metr
     lower, upper = result.bounds
     assert lower - 1e-9 <= exact(C, a, b) <= upper + 1e-9
     assert upper - lower <= 2 * result.reg * np.log(n * m) + 1e-5 * C.max()
+
+
+def test_groups_swept_in_pieces(monkeypatch, rng):
+    from gpuot.backends.numba import operands
+
+    monkeypatch.setattr(operands, "PIECE_PAIRS", 2000)
+    x, y, a = rng.random((900, 2)) ** 3, rng.random((700, 2)), histogram(rng, 900) ** 9
+    for metric in ("sqeuclidean", "euclidean"):
+        result = gpuot.solve_sample(x, y, a / a.sum(), metric=metric, reg=2e-3)
+        P = assert_optimal(result, costs(x, y, metric), a / a.sum())
+        np.testing.assert_allclose(result.marginal_a, P.sum(1))
+
+
+@pytest.mark.parametrize("n", [7, 600])
+def test_a_cost_of_zero_never_comes_out_negative(n, backend, rng):
+    x, a = rng.permutation(n) + rng.random(n) / 9, histogram(rng, n)
+    result = gpuot.solve_sample(x, x, a, a, reg=1e-3, debias=True, backend=backend)
+    assert result.bounds[0] <= 0 == result.value <= result.value_linear <= result.bounds[1] < 1e-3

@@ -151,62 +151,50 @@ class CupyBackend(NumpyBackend):
         mean_cost: bool = False,
         splits: Groups | None = None,
     ) -> Pass:
-        cupy, problems, (_, n, m), scale = self.cupy, len(h), cost.shape, math.log2(math.e) / eps
         precision = np.float64 if isinstance(cost, Sparse) else precision
         neighbours = splits or (cost.column_groups if isinstance(cost, Points) else None)
-        order, channels = (
-            neighbours and neighbours.order,
-            CHANNELS if values is not None else int(mean_cost),
-        )
-        values = cupy.empty((1, m, 0)) if values is None else values
+        order = neighbours.order if neighbours else None
         if order is not None:
             h = h.take(order, axis=1)
-            values = values.take(order, axis=1) if values.size else values
-        # Float32 needs the bias near zero.
-        shift = np.maximum(h.max(axis=1, keepdims=True), -1e300) if precision is np.float32 else 0.0
-        bias = cupy.ascontiguousarray((h - shift) * scale)
-        chosen = operands.operand(
-            cupy,
-            Request(cost, order, bias, scale, precision, channels, mean_cost),
-            self.tensor_cores,
-        )
+            values = None if values is None else values.take(order, axis=1)
+        scale = math.log2(math.e) / eps
+        shift: Array = 0.0
+        if precision is np.float32:  # it needs the bias near zero
+            shift = np.maximum(h.max(axis=1, keepdims=True), -1e300)
+        bias = self.cupy.ascontiguousarray((h - shift) * scale)
+        channels = int(mean_cost) if values is None else CHANNELS
+        request = Request(cost, order, bias, scale, precision, channels, mean_cost)
+        chosen = operands.operand(self.cupy, request, self.tensor_cores)
+        totals, averages, shares = self._run(chosen, request, values, splits)
 
+        magnitude = self.cupy.zeros(len(h)) + chosen.magnitude
+        if precision is np.float32 and chosen.rounds_bias:
+            # A row that is lost may only be very far: its infinite magnitude calls for float64.
+            magnitude += np.abs(totals).max(axis=1)
+            magnitude -= np.where(bias > -np.inf, bias, 0.0).min(axis=1)
+        return Pass((totals + chosen.offset) / -scale - shift, averages, shares, magnitude)
+
+    def _run(
+        self, chosen: Operand, request: Request, values: Array | None, splits: Groups | None
+    ) -> tuple[Array, Array, Array]:
+        """Launch a pass and merge its splits: log-sums, averages, and the splits' shares."""
+        cupy, channels = self.cupy, request.channels
+        problems, (_, n, m) = len(request.bias), request.cost.shape
         starts, blocks = self._splits(chosen, problems, n, m)
         starts = starts if splits is None else splits.starts
         count = len(starts) - 1
-        log_sums, means = (
-            cupy.empty((problems, count, n)),
-            cupy.empty((problems, count, n, channels)),
-        )
-        values, stride = cupy.ascontiguousarray(values), m * channels * (len(values) > 1)
-        shared = (
-            cupy.ascontiguousarray(chosen.bias),
-            chosen.scale,
-            starts,
-            values,
-            stride,
-            log_sums,
-            means,
-            n,
-            m,
-            count,
-        )
-        launch(cupy, chosen.variant, chosen.kernel, blocks * count, *chosen.arguments, *shared)
+        values = cupy.empty((1, m, 0)) if values is None else cupy.ascontiguousarray(values)
+        stride = m * channels if len(values) > 1 else 0
 
-        totals, averages = cupy.empty((problems, n)), cupy.empty((problems, n, channels))
-        merge, outputs = (
-            Variant.of("merge", CHANNELS=channels),
-            (totals, averages, totals.size, n, count),
-        )
-        launch(cupy, merge, "merge", -(-totals.size // THREADS), log_sums, means, *outputs)
+        inputs = cupy.ascontiguousarray(chosen.bias), chosen.scale, starts, values, stride
+        parts = cupy.empty((problems, count, n)), cupy.empty((problems, count, n, channels))
+        arguments = *chosen.arguments, *inputs, *parts, n, m, count
+        launch(cupy, chosen.variant, chosen.kernel, blocks * count, *arguments)
 
-        magnitude = cupy.zeros(problems) + chosen.magnitude
-        if precision is np.float32 and chosen.rounds_bias:
-            # A row that is lost may only be very far: its infinite magnitude calls for float64.
-            magnitude += np.abs(totals).max(axis=1) - np.where(bias > -np.inf, bias, 0.0).min(
-                axis=1
-            )
-        return Pass((totals + chosen.offset) / -scale - shift, averages, log_sums, magnitude)
+        merged = cupy.empty((problems, n)), cupy.empty((problems, n, channels))
+        merge, rows = Variant.of("merge", CHANNELS=channels), problems * n
+        launch(cupy, merge, "merge", -(-rows // THREADS), *parts, *merged, rows, n, count)
+        return *merged, parts[0]
 
 
 @functools.cache

@@ -78,7 +78,10 @@ class NumbaBackend(HostBackend):
         log_sums, mean_bias = _reduce(
             layout, _groups(cost), bias.clip(-1e300)[..., None], entropies
         )
-        means = np.where(log_sums > -np.inf, mean_bias[:, :, 0] - log_sums + entropies, 0.0)
+        means = mean_bias[:, :, 0] - log_sums + entropies
+        noise = 2.0**-50 * (np.abs(log_sums) + entropies + 1)  # which must not make a zero negative
+        size = means if isinstance(cost, Points) else np.abs(means)
+        means = np.where(size > noise, means, 0.0)
         return -log_sums / scale, means / scale
 
     def sweep(
@@ -94,7 +97,8 @@ class NumbaBackend(HostBackend):
         layout = lay_out(cost, exponents, scale, precision)
         runs = -(-MOST_RUNS // problems)
         groups = cost.row_groups or Groups.runs(np.arange(n), max(RUN_LENGTH, -(-n // runs)))
-        log_sums, summary = np.empty((problems, n)), np.empty((3, problems, groups.size))
+        log_sums, summary = np.empty((problems, n)), np.zeros((problems, groups.size, 3))
+        summary[:, :, 0] = -np.inf
         received = aligned((problems, groups.size, padded(m, precision)), precision)
         in_exponents = Rule(float(rule.slope), rule.low * scale, rule.high * scale)
         row_bias = np.multiply(bias, scale, order="C")
@@ -104,7 +108,7 @@ class NumbaBackend(HostBackend):
         )
         row_softmin = log_sums / -scale
 
-        log_units, sent, sizes = summary
+        log_units, sent, sizes = summary.transpose(2, 0, 1)
         log_unit = log_units.max(axis=1, keepdims=True).clip(-1e300)
         group_scale = np.exp2(log_units - log_unit)
         mass = (sent * group_scale).sum(axis=1, keepdims=True).clip(1e-300)

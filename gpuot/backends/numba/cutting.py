@@ -7,17 +7,19 @@ import numpy as np
 from gpuot.backends.costs import Array, Groups
 from gpuot.jit import helper, kernel
 
+LEAF, MOST_LEAVES = 64, 8192
 SURVEYED = 256  # points looked at to choose a cut
 
 
 def partition(points: Array, weights: Array, count: int) -> Groups:
-    """Exactly `count` groups."""
+    """Exactly `count` groups. Large ones are cut further, only to sort their points."""
     # Light points still cost time in a sweep, so they too should lie in compact groups.
     importance = weights / weights.mean() + 0.05
-    order, spans = np.arange(len(points)), np.zeros((count, 2), np.int64)
-    scratch = np.zeros((count, 3)), np.empty((2, points.shape[1]))
-    _cut(np.array(points, order="C"), importance, order, spans, *scratch)
-    return Groups(order, np.append(np.sort(spans[:, 0]), len(order)))
+    leaves = max(count, min(len(points) // LEAF, MOST_LEAVES))
+    order, spans = np.arange(len(points)), np.zeros((leaves, 2), np.int64)
+    scratch = np.zeros((leaves, 3)), np.empty((2, points.shape[1]))
+    _cut(np.array(points, order="C"), importance, count, order, spans, *scratch)
+    return Groups(order, np.append(np.sort(spans[:count, 0]), len(order)))
 
 
 @helper
@@ -44,11 +46,17 @@ def _survey(points: Array, importance: Array, members: Array, moments: Array, pl
 
 @kernel
 def _cut(
-    points: Array, importance: Array, order: Array, spans: Array, plans: Array, moments: Array
+    points: Array,
+    importance: Array,
+    count: int,
+    order: Array,
+    spans: Array,
+    plans: Array,
+    moments: Array,
 ) -> None:
     """Rearrange `order` so that each row of `spans` is the start and the stop of a group."""
     spans[0, 1] = len(order)
-    largest_allowed = 8 * len(order) / len(spans)  # even of equal points: it is a thread's task
+    largest_allowed = 8 * len(order) / count  # even of equal points: it is a thread's task
     _survey(points, importance, order, moments, plans[0])
     for new in range(1, len(spans)):
         chosen, worth = 0, -math.inf

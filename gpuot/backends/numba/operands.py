@@ -20,6 +20,7 @@ from gpuot.backends.numba.simd import aligned, padded
 from gpuot.backends.protocol import Precision
 
 LOG2_E = math.log2(math.e)
+PIECE_ROWS, PIECE_PAIRS = 256, 2**28
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,16 @@ class Layout:
 
     def run(self, kernel: Any, groups: Groups, *arguments: Any) -> None:
         """Call one of the kernels of `rows` on every group of every problem."""
+        columns, sizes = self.shape[2], np.diff(groups.starts)
+        # A piece of a large group has a tighter box, and ends soon enough for Ctrl-C to be seen.
+        usual = max(PIECE_ROWS, PIECE_PAIRS // 64 // columns)
+        pieces = int(
+            max(len(groups.order) / len(sizes) / usual, sizes.max() * columns / PIECE_PAIRS)
+        )
+        for piece in range(pieces + 1):
+            self._run(kernel, _piece(groups, piece, pieces + 1) if pieces else groups, arguments)
+
+    def _run(self, kernel: Any, groups: Groups, arguments: tuple[Any, ...]) -> None:
         problems, _, columns = self.shape
         framed = isinstance(self.operand, Quadratic)
 
@@ -58,6 +69,16 @@ class Layout:
         restored = np.empty_like(array)
         restored[..., self.order] = array
         return restored
+
+
+def _piece(groups: Groups, piece: int, pieces: int) -> Groups:
+    """The same share of every group. It may leave some empty."""
+    sizes = np.diff(groups.starts)
+    first, last = (groups.starts[:-1] + sizes * at // pieces for at in (piece, piece + 1))
+    order = np.concatenate(
+        [groups.order[start:stop] for start, stop in zip(first, last, strict=True)]
+    )
+    return Groups(order, np.append(0, np.cumsum(last - first)))
 
 
 def pad(array: Array, fill: Any, dtype: Any, precision: Precision) -> Array:

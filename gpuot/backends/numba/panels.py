@@ -248,6 +248,8 @@ class Quadratic(NamedTuple):
         x, y = self.x[min(problem, len(self.x) - 1)], self.y[min(problem, len(self.y) - 1)]
         centre, radius, anchor = work.box[0], work.box[1], work.box[2]
         like, width = work.panel, lanes(work.panel)
+        if not len(rows):
+            return 0, 0.0
         _bound(x, rows, centre, radius)
 
         best, best_at = -math.inf, 0

@@ -89,14 +89,15 @@ def sweep_rows(
     Each row is summed, given the mass `2 ** (bias + rule(-log_sum) + log_sum)`, and added to its
     group's row of `received`. `shifts` restores what was taken off the operand's bias. A group's
     `summary` is the log of the unit of its column sums, the mass sent in that unit, and the
-    mass-weighted size of the exponents.
+    mass-weighted size of the exponents. A later call may go on from it with more of the rows.
     """
     for unit in range(start, stop):
         problem, group, rows = _unit(groups, unit)
         columns = received[problem, group]
-        columns[:] = 0
+        log_unit, sent, size = summary[problem, group]
+        if sent == 0:
+            columns[:] = 0
         count, magnitude = cost.open(problem, rows, work)
-        log_unit, sent, size = -math.inf, 0.0, 0.0
         for first in range(0, len(rows), PANEL_ROWS):
             cost.fill(problem, four_rows(rows, first), count, work)
             work.weight[:] = 0
@@ -123,9 +124,8 @@ def sweep_rows(
                 sent += mass
                 size += mass * (magnitude + abs(work.top[row]))
             _add_panel(work.panel, work.weight[:height], work.tiles[:count], columns)
-        summary[0, problem, group] = log_unit
-        summary[1, problem, group] = sent
-        summary[2, problem, group] = size
+        state = summary[problem, group]
+        state[0], state[1], state[2] = log_unit, sent, size
 
 
 @helper

@@ -60,7 +60,7 @@ def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
     sharp = max(1e-9 * eps, 1e-16 * float(np.where(np.abs(g) < 1e100, np.abs(g), 0).max()))
 
     def transform(geometry: Geometry, potential: Array, given: Side, answering: Side) -> Array:
-        least = geometry.softmin(np.where(given.weights > 0, potential, -np.inf), sharp)
+        least = geometry.softmin(np.where(given.weights > 0, potential, -np.inf), sharp) - 4 * sharp
         rule = answering.marginal.rule(eps)
         return np.minimum(least, UNREACHABLE if rule is None else min(rule.high, UNREACHABLE))
 
@@ -88,11 +88,8 @@ def upper_bound(solution: Solution) -> Array:
         bound = plan.cost() + source.marginal.penalty(plan.row_sums(), source.weights)
         bound += target.marginal.penalty(plan.T.row_sums(), target.weights)
     # The plan's entries are only as precise as their exponents.
-    size = (iterate.sent * np.abs(iterate.f)).sum(axis=1) + (
-        iterate.wanted * np.abs(iterate.plain)
-    ).sum(axis=1)
-    exponents = size / np.maximum(iterate.sent.sum(axis=1), TINY) / solution.eps
-    return bound + SLACK * (1 + exponents / 16) * np.abs(bound)
+    exponents = iterate.size / np.maximum(iterate.sent.sum(axis=1), TINY) / solution.eps
+    return bound + SLACK * ((1 + exponents / 16) * np.abs(bound) + iterate.size)
 
 
 def _built_in(side: Side) -> BuiltIn:

@@ -50,7 +50,11 @@ def solve_divergence(
         ]
         # The constants that the duals leave out add up to minus the divergence's mass term.
         across, first, second = (solution.iterate.dual for solution in solutions)
-        return Divergence(across - (first + second) / 2, solutions)
+        value, noise = (
+            across - (first + second) / 2,
+            sum(each.iterate.dual_noise for each in solutions),
+        )
+        return Divergence(np.where(np.abs(value) > noise, value, 0.0), solutions)
 
     divergence = solve_all(tol, [start, None, None])
     # For near measures this is a small difference of large terms, which need more digits.

@@ -53,6 +53,10 @@ class Side:
         return np.exp((potential - softmin) / eps + self.log_weights)
 
 
+def _size(sent: Array, f: Array, wanted: Array, g: Array) -> Array:
+    return (sent * np.abs(f)).sum(axis=1) + (wanted * np.abs(g)).sum(axis=1)
+
+
 class Iterate(NamedTuple):
     """A column potential `g` and all that follows from it. The rows are always answered."""
 
@@ -73,6 +77,11 @@ class Iterate(NamedTuple):
     def error(self) -> Array:
         """The relative marginal error that the answer is held to."""
         return self.measured_error + self.rounding
+
+    @property
+    def size(self) -> Array:
+        """The size of the terms in the dual objective."""
+        return _size(self.sent, self.f, self.wanted, self.plain)
 
     def where(self, keep: Array, other: "Iterate") -> "Iterate":
         """This iterate for the problems in `keep`, and the other for the rest."""
@@ -149,25 +158,12 @@ class Problem:
             implied = np.exp(target.log_weights - g / target.marginal.rho)
         error = np.abs(received - implied).sum(axis=1) / mass
 
-        size = (sent * np.abs(f)).sum(axis=1) + (wanted * np.abs(plain)).sum(axis=1)
+        size = _size(sent, f, wanted, plain)
         rounding = sweep.rounding + FLOAT64_UNIT * (4 * size / (eps * mass) + 4)
         row_term = source.marginal.dual(f, sent, source.weights)
         column_term = target.marginal.dual(plain, wanted, target.weights)
         dual = row_term + column_term - eps * wanted.sum(axis=1)
-        noise = eps * mass * sweep.rounding / 8 + 16 * FLOAT64_UNIT * (
-            size + np.abs(dual) + eps * mass
-        )
-        return Iterate(
-            g,
-            f,
-            row_softmin,
-            column_softmin,
-            plain,
-            sent,
-            received,
-            wanted,
-            error,
-            rounding,
-            dual,
-            noise,
-        )
+        noise = eps * mass * sweep.rounding / 8
+        noise += 16 * FLOAT64_UNIT * (size + np.abs(dual) + eps * mass)
+        potentials, marginals = (g, f, row_softmin, column_softmin, plain), (sent, received, wanted)
+        return Iterate(*potentials, *marginals, error, rounding, dual, noise)
