@@ -235,3 +235,12 @@ def test_a_cost_of_zero_never_comes_out_negative(n, backend, rng):
     x, a = rng.permutation(n) + rng.random(n) / 9, histogram(rng, n)
     result = gpuot.solve_sample(x, x, a, a, reg=1e-3, debias=True, backend=backend)
     assert result.bounds[0] <= 0 == result.value <= result.value_linear <= result.bounds[1] < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wide_plan_with_bottlenecks(seed):
+    # On a line the cityblock plan stays dense at any reg, so a sparse sketch of it is only a sample.
+    rng = np.random.default_rng(seed)
+    x, y = rng.normal(size=700), rng.random(450)
+    result = gpuot.solve_sample(x, y, metric="cityblock", reg=1e-4, max_iter=400)
+    assert_optimal(result, costs(x, y, "cityblock"))

@@ -203,3 +203,11 @@ def test_unbalanced_bounds_close_in_on_the_unregularised_cost(tiny, kind, rho, b
     assert gpuot.solve(C, a, b, method="proximal", **options).value == pytest.approx(
         sharp.value, abs=1e-5
     )
+
+
+@pytest.mark.parametrize(("n", "m", "share"), [(30, 1, 0.22), (700, 800, 0.999), (1, 30, 0.5)])
+@pytest.mark.parametrize("reg", [1e-2, 1e-5])
+def test_partial_mass_that_is_far_from_where_the_solve_starts(n, m, share, reg, rng):
+    C = costs(rng.standard_t(2, (n, 30)), rng.random((m, 30)) + 5, 0.5)
+    a, b = histogram(rng, n), histogram(rng, m)
+    check_partial(gpuot.solve(C, a, b, reg, mass=share, max_iter=400), C, a, b, share)

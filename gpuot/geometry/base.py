@@ -73,8 +73,8 @@ class Geometry(ABC):
         """The row softmin `s` of `h`, and the column softmin of `bias + rule(s)`."""
 
     @abstractmethod
-    def sketch(self, h: Array, eps: float) -> Entries:
-        """A sparse estimate of one conditional plan, exact where the plan is sparse."""
+    def sketch(self, h: Array, eps: float, width: int) -> Entries:
+        """A sparse estimate of one conditional plan, exact in rows of up to `width` entries."""
 
     @abstractmethod
     def blocks(self, rows: Array) -> Iterator[Block]:

@@ -102,8 +102,10 @@ class CachedCloudGeometry(CloudGeometry):
         in_table = float(np.finfo(precision).epsneg) * largest / eps
         return sweep._replace(rounding=sweep.rounding + in_table)
 
-    def sketch(self, h: Array, eps: float) -> Entries:
+    def sketch(self, h: Array, eps: float, width: int) -> Entries:
         table = self._cached(np.float64)
         return (
-            DenseGeometry(table, self.backend).sketch(h, eps) if table else super().sketch(h, eps)
+            DenseGeometry(table, self.backend).sketch(h, eps, width)
+            if table
+            else super().sketch(h, eps, width)
         )

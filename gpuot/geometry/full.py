@@ -8,13 +8,6 @@ from gpuot.backends.costs import Array, Dense, Groups, Points
 from gpuot.backends.protocol import Presolved, Stage
 from gpuot.geometry.base import Block, Direct, Entries, chunks
 
-SKETCH_WIDTH = 24  # entries kept for each point
-
-
-def sketch_width(n: int, m: int) -> int:
-    """How many entries a row of the sketch keeps: enough for the columns to get theirs too."""
-    return min(m, SKETCH_WIDTH * max(m, n) // n)
-
 
 class FullGeometry[C: (Dense, Points)](Direct[C]):
     """A `Direct` geometry over a dense matrix or two point clouds."""
@@ -27,8 +20,8 @@ class FullGeometry[C: (Dense, Points)](Direct[C]):
         problems, _, m = self.shape
         return (Block(chosen, None, self.table(chosen)) for chosen in chunks(rows, problems * m))
 
-    def sketch(self, h: Array, eps: float) -> Entries:
-        drawn = self.backend.sketch(self.cost, h, eps, sketch_width(*self.shape[1:]))
+    def sketch(self, h: Array, eps: float, width: int) -> Entries:
+        drawn = self.backend.sketch(self.cost, h, eps, width)
         return Entries.from_rows(*map(self.backend.to_host, drawn))
 
     def problem(self, index: int) -> Self:

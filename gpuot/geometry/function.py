@@ -11,7 +11,6 @@ from gpuot.backends.numpy.backend import ArrayShares, softmin
 from gpuot.backends.protocol import Backend, Precision, Rule, Sweep, folded
 from gpuot.geometry.base import Block, Coarse, Entries, Geometry, chunks, evenly
 from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry, has_walls
-from gpuot.geometry.full import sketch_width
 from gpuot.geometry.partition import Partition
 
 
@@ -56,8 +55,7 @@ class FunctionGeometry(Geometry):
     def mean_cost(self, h: Array, eps: float) -> tuple[Array, Array]:
         return self._by_rows(lambda cost: self.backend.mean_cost(cost, h, eps), axis=1)
 
-    def sketch(self, h: Array, eps: float) -> Entries:
-        width = sketch_width(*self.shape[1:])
+    def sketch(self, h: Array, eps: float, width: int) -> Entries:
         drawn = self._by_rows(lambda cost: self.backend.sketch(cost, h, eps, width), axis=0)
         return Entries.from_rows(*map(self.backend.to_host, drawn))
 

@@ -9,15 +9,15 @@ BIG_M = 1e9  # a cost this many times the usual only says "forbidden"
 AUTO_SHARE = 0.05
 
 
-def spread(geometry: Geometry, reg: float) -> float:
-    """The mean amount by which a cost exceeds the least in its row."""
+def spread(geometry: Geometry, reg: float, *, by_row: bool) -> float:
+    """The mean amount by which a cost exceeds the least of all, or of its own row."""
     _, n, m = geometry.shape
     for columns in (32, m):
         costs = geometry.probe(evenly(n, 16), evenly(m, columns))
         allowed = costs - costs.min(initial=1e300) < 1e3 * BIG_M * reg
         if allowed.all():  # otherwise a few columns may hold too few allowed pairs
             break
-    excess = (costs - costs.min(axis=1, keepdims=True))[allowed]
+    excess = (costs - costs.min(axis=1 if by_row else None, keepdims=True, initial=1e300))[allowed]
     return float(excess.sum() / max(excess.size, 1))
 
 

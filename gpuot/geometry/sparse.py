@@ -17,7 +17,7 @@ class SparseGeometry(Direct[Sparse]):
     def T(self) -> "SparseGeometry":
         return SparseGeometry(self.cost.T, self.backend)
 
-    def sketch(self, h: Array, eps: float) -> Entries:
+    def sketch(self, h: Array, eps: float, width: int) -> Entries:
         starts, columns, costs = map(self.backend.to_host, self.cost.by_row)
         rows = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         softmin, h = self.backend.to_host(self.softmin(h, eps)), self.backend.to_host(h)

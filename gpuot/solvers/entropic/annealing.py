@@ -18,6 +18,7 @@ from gpuot.solvers.entropic.sparse_newton import SparseNewton
 
 COOLING = 5.0  # about what eps is divided by from one stage to the next
 STEPS_PER_STAGE = 100
+FIRST_DETAIL, MOST_SKETCHED = 24, 2**22
 PATIENCE, STALL = 8, 4.0  # the loop has stalled if in so many steps the error falls less than this
 
 
@@ -67,7 +68,8 @@ class Annealer:
     task: Task
     monitor: Monitor
     shared_kernel: bool = False
-    sparse: bool = field(default=False, init=False)
+    maybe_solved: bool = False  # so that the very first iterate is worth a read
+    detail: int = field(default=0, init=False)  # of the sparse Newton step; zero until it is needed
     float32_noise: float = field(default=0.0, init=False)  # its rounding, times eps
 
     def anneal(self, g: Array, start: float, last_steps: int) -> Iterate:
@@ -92,7 +94,8 @@ class Annealer:
         # Where reads are dear, so is the sparse step on the host: wait longer before taking it.
         patience = PATIENCE * self.problem.geometry.backend.steps_per_read
         while True:
-            best, read_errors, rounding = _advance(loop, iterates, last - monitor.used)
+            most = 1 if self.maybe_solved and not monitor.used else last - monitor.used
+            best, read_errors, rounding = _advance(loop, iterates, most)
             error, rough = read_errors[-1], loop.precision is np.float32
             if rough and not (rounding < 0.01 and error < math.inf):
                 # What float32 did is no good even as a start.
@@ -107,9 +110,8 @@ class Annealer:
                 return best
             if rough and (stalled or error < 4 * rounding + 3 * tol * (2 * rounding > tol)):
                 self.float32_noise, loop.precision, errors = rounding * eps, np.float64, []
-            if stalled and loop.newton is not None and not loop.newton.exact:
-                self.sparse = True
-                loop.newton = self._newton(eps)
+            if stalled and self._refine(loop.newton):
+                loop.newton, errors = self._newton(eps), []
 
     def _operator(self, eps: float) -> Operator:
         geometry = self.problem.geometry
@@ -118,7 +120,22 @@ class Annealer:
     def _newton(self, eps: float) -> Newton | None:
         if self.problem.size > 1:
             return None
-        return (SparseNewton if self.sparse else Newton)(self.problem, eps)
+        return (
+            SparseNewton(self.problem, eps, self.detail)
+            if self.detail
+            else Newton(self.problem, eps)
+        )
+
+    def _refine(self, newton: Newton | None) -> bool:
+        """Go from groups to a sketch, or to a finer sketch, if there is one to go to."""
+        if isinstance(newton, SparseNewton):
+            _, n, m = self.problem.geometry.shape
+            finer = newton.width < m and 2 * newton.width * n <= MOST_SKETCHED
+        else:
+            finer = newton is not None and not newton.exact
+        if finer:
+            self.detail = 2 * self.detail or FIRST_DETAIL
+        return finer
 
     def _precision(self, eps: float, newton: Newton | None) -> Precision:
         # Where eps dwarfs the cost, a rounding error of a share of eps would swamp the value.

@@ -88,8 +88,12 @@ def upper_bound(solution: Solution) -> Array:
         bound = plan.cost() + source.marginal.penalty(plan.row_sums(), source.weights)
         bound += target.marginal.penalty(plan.T.row_sums(), target.weights)
     # The plan's entries are only as precise as their exponents.
-    exponents = iterate.size / np.maximum(iterate.sent.sum(axis=1), TINY) / solution.eps
-    return bound + SLACK * ((1 + exponents / 16) * np.abs(bound) + iterate.size)
+    sides = (iterate.f, iterate.sent), (iterate.plain, iterate.wanted)
+    largest = sum(
+        np.where(mass > 0, np.abs(potential), 0.0).max(axis=1) for potential, mass in sides
+    )
+    exposed = np.abs(bound) + iterate.size * (soft_rows or soft_columns)
+    return bound + SLACK * (iterate.size + (1 + largest / solution.eps / 16) * exposed)
 
 
 def _built_in(side: Side) -> BuiltIn:

@@ -162,10 +162,10 @@ class Partial(BuiltIn):
     mass: float
 
     def update(self, softmin: Array, weights: Array, eps: float) -> Array:
-        return np.minimum(softmin, self._level(softmin, weights, eps))
+        return np.minimum(softmin, self.level(softmin, weights, eps))
 
     def linearise(self, softmin: Array, weights: Array, eps: float) -> Response:
-        room = (self._level(softmin, weights, eps) - softmin) / eps
+        room = (self.level(softmin, weights, eps) - softmin) / eps
         return Response.clipped(np.full_like(room, -np.inf), room)
 
     def conjugate(self, potential: Array, weights: Array) -> Array:
@@ -183,7 +183,7 @@ class Partial(BuiltIn):
         needed = (before < self.mass) & (weights > 0)
         return prices, weights, before, np.where(needed, prices, -np.inf).max(axis=1, keepdims=True)
 
-    def _level(self, softmin: Array, weights: Array, eps: float) -> Array:
+    def level(self, softmin: Array, weights: Array, eps: float) -> Array:
         """The cap on the potential at which the marginal adds up to `mass`."""
         ordered, weights, before, last = self._fill(softmin, weights)
         # Taking the first k points as full gives a level that is never too high, and is right

@@ -34,7 +34,9 @@ def solve_proximal(
     problem: Problem, reg: float, tol: float, monitor: Monitor, start: Start | None
 ) -> Certified:
     """Take ever shorter strides in `eps` from `reg`, until the bounds agree to `tol`."""
-    typical = (spread(problem.geometry, reg) or reg) * problem.source.weights.sum(axis=1)
+    typical = (spread(problem.geometry, reg, by_row=False) or reg) * problem.source.weights.sum(
+        axis=1
+    )
     eps, inner_tol, lower = reg, tol, np.full_like(typical, -np.inf)
     solved: list[tuple[float, Array]] = []
     while True:

@@ -12,12 +12,14 @@ import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.backends.protocol import History, Precision, Shares
+from gpuot.solvers.entropic.marginals import Partial
 from gpuot.solvers.entropic.newton import Newton
 from gpuot.solvers.entropic.problem import TINY, Iterate, Operator, Problem
 
 DEPTH = 12  # of Anderson's history
 RETREAT = 0.25  # what is left of a failed leap on the next try
 FIRST_REACH, GROW, SHRINK = 10.0, 3.0, 0.25  # Newton's trust radius, in eps
+MOST_REACH = 1e7
 
 
 @dataclass
@@ -47,7 +49,8 @@ class Sinkhorn:
             yield best
             g = best.plain + RETREAT * (g - best.plain)
             if self.steps_per_read > 1 or kept.any():
-                g = np.where(kept[:, None], self._leap(trial, shares, reach, history), g)
+                leap = self._translate(trial, self._leap(trial, shares, reach, history))
+                g = np.where(kept[:, None], leap, g)
             history.steps[:] *= kept
             del shares  # it is large, and the next sweep makes another
 
@@ -56,7 +59,9 @@ class Sinkhorn:
                 best, precision = best._replace(dual_noise=64 * best.dual_noise), self.precision
             trial, shares = problem.evaluate(self.operator, g, eps, precision)
             leapt, kept = kept, self._is_better(trial, best)
-            reach = reach * np.where(leapt, np.where(kept, GROW, SHRINK), 1.0)
+            reach = np.minimum(
+                reach * np.where(leapt, np.where(kept, GROW, SHRINK), 1.0), MOST_REACH
+            )
             best = trial.where(kept, best)
 
     def _leap(self, trial: Iterate, shares: Shares | None, reach: Array, history: History) -> Array:
@@ -71,6 +76,16 @@ class Sinkhorn:
         mass = np.maximum(trial.wanted.sum(axis=1, keepdims=True), TINY)
         residual = (step - trial.g) / self.eps * np.sqrt(trial.wanted / mass)
         return self.problem.geometry.backend.extrapolate(history, step, residual)
+
+    def _translate(self, trial: Iterate, leap: Array) -> Array:
+        """If partial transport's total is the error and is far from changing, go straight there."""
+        source, marginal = self.problem.source, self.problem.target.marginal
+        if not isinstance(marginal, Partial):
+            return leap
+        level = marginal.level(trial.row_softmin, source.weights, self.eps)
+        imbalance = np.abs(marginal.mass / trial.sent.sum(axis=1) - 1)
+        far = (np.abs(level[:, 0]) > self.eps) & (imbalance > trial.measured_error / 3)
+        return np.where(far[:, None], trial.g + level, leap)
 
     def _is_better(self, trial: Iterate, best: Iterate) -> Array:
         gain, noise = trial.dual - best.dual, trial.dual_noise + best.dual_noise

@@ -24,7 +24,7 @@ def solve(
     problem: Problem, reg: float, tol: float, monitor: Monitor, start: Start | None = None
 ) -> Iterate:
     """Solve a batch. The iterate's `error` says which problems met `tol`."""
-    task = Task(reg, tol, spread(problem.geometry, reg))
+    task = Task(reg, tol, spread(problem.geometry, reg, by_row=problem.balanced))
     if problem.symmetric and start is None:
         start = Start(np.zeros_like(problem.target.weights, order="C"))
 
@@ -96,7 +96,8 @@ def _alone(problem: Problem, task: Task, monitor: Monitor, start: Start | None) 
     geometry, coarse = problem.geometry.prepare(problem.source.weights, problem.target.weights)
     problem = replace(problem, geometry=geometry)
     if start is not None and start.eps is None:
-        guessed = Annealer(problem, task, monitor).anneal(start.g, task.reg, GUESS_STEPS)
+        annealer = Annealer(problem, task, monitor, maybe_solved=not problem.symmetric)
+        guessed = annealer.anneal(start.g, task.reg, GUESS_STEPS)
         error, rounding = float(guessed.error[0]), float(guessed.rounding[0])
         if error <= task.tol or monitor.left <= 0:
             return guessed

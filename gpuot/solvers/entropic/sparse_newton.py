@@ -8,7 +8,7 @@ from gpuot.backends.costs import Array
 from gpuot.backends.protocol import Backend, Shares
 from gpuot.geometry.base import Entries
 from gpuot.solvers.entropic.newton import Newton, Solve
-from gpuot.solvers.entropic.problem import TINY, Iterate
+from gpuot.solvers.entropic.problem import TINY, Iterate, Problem
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,18 @@ class SparseShares:
 
 
 class SparseNewton(Newton):
-    """See `Newton`."""
+    """See `Newton`. `detail` is the number of entries that the sketch keeps for each point."""
+
+    def __init__(self, problem: Problem, eps: float, detail: int) -> None:
+        super().__init__(problem, eps)
+        _, n, m = problem.geometry.shape
+        self.width = min(m, detail * max(m, n) // n)  # enough for the columns to get theirs too
 
     def shares(self, iterate: Iterate, from_sweep: Shares | None) -> SparseShares:
         geometry, eps = self.problem.geometry, self.eps
-        rows, columns, values = geometry.sketch(self.problem.target.fold(iterate.g, eps), eps)
+        rows, columns, values = geometry.sketch(
+            self.problem.target.fold(iterate.g, eps), eps, self.width
+        )
         _, n, m = geometry.shape
         values = values * geometry.backend.to_host(iterate.sent)[0, rows]
         values /= np.maximum(np.bincount(columns, values, m), TINY)[columns]

@@ -35,9 +35,9 @@ def flat_start(problem: Problem, task: Task) -> Start:
         return Start(g, eps)
     imbalance = np.log(source.weights.sum(axis=1) / target.weights.sum(axis=1))[:, None]
     if isinstance(soft[0], KL):
-        return Start(g + imbalance / sum(1 / marginal.rho for marginal in soft), eps)
+        return Start(g - imbalance / sum(1 / marginal.rho for marginal in soft), eps)
     sign = np.where(np.abs(imbalance) > 1e-12, np.sign(imbalance), 0.0)
-    return Start(g + sign * min(marginal.rho for marginal in soft), eps)
+    return Start(g - sign * min(marginal.rho for marginal in soft), eps)
 
 
 def coarse_start(
