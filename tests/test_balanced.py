@@ -239,7 +239,7 @@ def test_a_cost_of_zero_never_comes_out_negative(n, backend, rng):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_wide_plan_with_bottlenecks(seed):
-    # On a line the cityblock plan stays dense at any reg, so a sparse sketch of it is only a sample.
+    # On a line the cityblock plan stays dense at any reg, so a sketch of it is only a sample.
     rng = np.random.default_rng(seed)
     x, y = rng.normal(size=700), rng.random(450)
     result = gpuot.solve_sample(x, y, metric="cityblock", reg=1e-4, max_iter=400)

@@ -16,6 +16,7 @@ from gpuot.api.matrices import Loan
 from gpuot.api.options import Seed, Settings, generator
 from gpuot.backends.costs import Array
 from gpuot.solvers.driver import Monitor, Step
+from gpuot.solvers.entropic.annealing import NEAR_ROUNDING
 from gpuot.solvers.entropic.bounds import contraction, lower_bound, upper_bound
 from gpuot.solvers.entropic.plan import Plan, Solution
 
@@ -101,7 +102,7 @@ class Result:
         rounding = max(float(each.iterate.rounding.max()) for each in self._outcome.solutions)
         max_iter = self._context.settings.max_iter
         if self.n_iter < max_iter and (
-            self._outcome.bounds or not 4 * rounding < self.marginal_error
+            self._outcome.bounds or not NEAR_ROUNDING * rounding < self.marginal_error
         ):
             cause = (
                 "float64 can resolve no more at this reg. "

@@ -18,6 +18,7 @@ from gpuot.solvers.entropic.sparse_newton import SparseNewton
 
 COOLING = 5.0  # about what eps is divided by from one stage to the next
 STEPS_PER_STAGE = 100
+NEAR_ROUNDING = 30  # a stall within this factor of the rounding error is the end
 FIRST_DETAIL, MOST_SKETCHED = 24, 2**22
 PATIENCE, STALL = 8, 4.0  # the loop has stalled if in so many steps the error falls less than this
 
@@ -89,6 +90,10 @@ class Annealer:
         loop = Sinkhorn(
             self.problem, self._operator(eps), eps, tol, self._precision(eps, newton), newton
         )
+        if self.problem.balanced and not self.problem.symmetric:
+            # The free constant would otherwise wander, and take digits with it.
+            b = self.problem.target.weights
+            g = g - (b * g).sum(axis=1, keepdims=True) / b.sum(axis=1, keepdims=True)
         iterates, last = loop.run(g), monitor.used + min(steps, monitor.left)
         errors: list[float] = []
         # Where reads are dear, so is the sparse step on the host: wait longer before taking it.
@@ -105,10 +110,12 @@ class Annealer:
                 monitor.record(eps, read)
             errors += read_errors
             stalled = len(errors) > patience and not error * STALL < errors[-1 - patience]
-            hopeless = stalled and not rough and not 4 * rounding < error < math.inf
+            hopeless = stalled and not rough and not NEAR_ROUNDING * rounding < error < math.inf
             if error <= tol or monitor.used >= last or hopeless:
                 return best
             if rough and (stalled or error < 4 * rounding + 3 * tol * (2 * rounding > tol)):
+                if len(errors) == 1:  # the start is better than a float32 step would leave it
+                    iterates = loop.run(g)
                 self.float32_noise, loop.precision, errors = rounding * eps, np.float64, []
             if stalled and self._refine(loop.newton):
                 loop.newton, errors = self._newton(eps), []

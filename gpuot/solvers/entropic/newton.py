@@ -76,6 +76,7 @@ class Newton:
         grounded = np.abs(demand) / reach[:, None] + LEAST_DAMPING * group_mass + 1e-30
         if self.problem.balanced:
             shift = self.solver(shares, wanted, grounded)(demand)
+            shift -= _total(group_mass * shift)
         else:
             shift = self._soft_shift(iterate, shares, sent, wanted, demand, grounded)
         moved = iterate.column_softmin + self.eps * shares.spread(shift)
