@@ -211,3 +211,11 @@ def test_partial_mass_that_is_far_from_where_the_solve_starts(n, m, share, reg, 
     C = costs(rng.standard_t(2, (n, 30)), rng.random((m, 30)) + 5, 0.5)
     a, b = histogram(rng, n), histogram(rng, m)
     check_partial(gpuot.solve(C, a, b, reg, mass=share, max_iter=400), C, a, b, share)
+
+
+@pytest.mark.parametrize("as_cost", [np.asarray, sparse.csr_array])
+def test_a_plan_of_almost_no_mass_is_still_solved(as_cost, rng):
+    C = costs(rng.normal(size=(30, 30)), rng.normal(size=(30, 30)), "euclidean")
+    a, b = histogram(rng, 30), histogram(rng, 30, 0.1)
+    result = gpuot.solve(as_cost(C), a, b, 2e-5, unbalanced=0.02, tol=1e-8)
+    assert 0 < assert_optimal_kl(result, C, a, b, (0.02, 0.02)).sum() < 1e-30

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.backends.protocol import History, Precision, Shares
-from gpuot.solvers.entropic.marginals import Partial
+from gpuot.solvers.entropic.marginals import KL, Partial
 from gpuot.solvers.entropic.newton import Newton
 from gpuot.solvers.entropic.problem import TINY, Iterate, Operator, Problem
 
@@ -87,8 +87,22 @@ class Sinkhorn:
         far = (np.abs(level[:, 0]) > self.eps) & (imbalance > trial.measured_error / 3)
         return np.where(far[:, None], trial.g + level, leap)
 
-    def _is_better(self, trial: Iterate, best: Iterate) -> Array:
+    def _gain(self, trial: Iterate, best: Iterate) -> tuple[Array, Array]:
+        """How much the dual objective rose, and the noise in that."""
         gain, noise = trial.dual - best.dual, trial.dual_noise + best.dual_noise
+        source, target = self.problem.source.marginal, self.problem.target.marginal
+        if not (isinstance(source, KL) and isinstance(target, KL)):
+            return gain, noise
+        # When nearly all mass is destroyed, the dual is a constant that hides this small term.
+        old, new = (
+            source.rho * each.sent.sum(axis=1) + (target.rho + self.eps) * each.wanted.sum(axis=1)
+            for each in (best, trial)
+        )
+        finer = old * (trial.rounding + best.rounding)
+        return np.where(finer < noise, old - new, gain), np.minimum(finer, noise)
+
+    def _is_better(self, trial: Iterate, best: Iterate) -> Array:
+        gain, noise = self._gain(trial, best)
         no_worse = (gain >= -noise) & (trial.error < 2 * best.error)
         better = (gain > noise) | no_worse | (trial.error <= self.tol)
         return better & np.isfinite(trial.dual + trial.error) & ~(best.error <= self.tol)
