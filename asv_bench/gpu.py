@@ -85,33 +85,38 @@ class Bench:
         return f, g
 
     def flash(self, x, y, reg, steps, **options):
-        """flash-sinkhorn for a fixed number of iterations."""
+        """flash-sinkhorn, with an effort that grows with `steps`."""
         import torch
         from flash_sinkhorn import SamplesLoss
 
         x, y = torch.from_dlpack(x), torch.from_dlpack(y)
         a, b = (torch.full((len(z),), 1 / len(z), device=z.device) for z in (x, y))
-        fixed = {"use_epsilon_scaling": False, "debias": False, "potentials": True}
-        loss = SamplesLoss("sinkhorn", eps=reg, n_iters=steps, **fixed, **options)
+        if options["backend"] == "multiscale":  # it has a tolerance in place of a count
+            options |= {"blur": reg**0.5, "tol": 2 * TOL / steps}
+        else:
+            options |= {"eps": reg, "n_iters": steps, "use_epsilon_scaling": False}
+        loss = SamplesLoss("sinkhorn", debias=False, potentials=True, **options)
         return [self.cupy.from_dlpack(each.detach()) for each in loss(a, x, b, y)]
 
-    def peers(self):
+    def peers(self, axes):
         """Those that are installed."""
         yield "plain CuPy", self.plain_cupy, {}
         if importlib.util.find_spec("flash_sinkhorn"):
+            if axes == 3:
+                yield "flash-sinkhorn multiscale", self.flash, {"backend": "multiscale"}
             for backend in ("alternating", "symmetric"):
                 for tf32 in (False, True):
                     name = f"flash-sinkhorn {backend}{' TF32' * tf32}"
                     yield name, self.flash, {"backend": backend, "allow_tf32": tf32}
 
     def peer_time(self, solve, options, x, y, reg):
-        """At the first iteration count, growing by a half, that passes the check."""
+        """At the first effort that passes the check: an iteration count, growing by a half."""
         steps, last = 2, math.inf
         while True:
             seconds, potentials = self.timed(lambda k=steps: solve(x, y, reg, k, **options), 1)
             error = self.error(x, y, *potentials, reg, sampled=5000)
             if error <= TOL:
-                return f"{seconds:.3g} s, {steps} iterations"
+                return f"{seconds:.3g} s, at effort {steps}"
             if seconds > PATIENCE / 3 or not error < 0.99 * last:
                 return f"missed: error {error:.1e} after {seconds:.3g} s"
             steps, last = steps * 3 // 2, error if steps > 100 else math.inf
@@ -127,7 +132,7 @@ class Bench:
                 figures = f"{r.n_iter} iterations, error {self.error(x, y, *r.potentials, reg):.1e}"
                 name = "gpuot" + " with tensor cores" * int(tensor_cores)
                 print(f"| {len(x)} | {name} | {seconds:.3g} s, {figures} |", flush=True)
-            for name, solve, options in self.peers():
+            for name, solve, options in self.peers(axes):
                 try:
                     outcome = self.peer_time(solve, options, x, y, reg)
                 except Exception as error:  # noqa: BLE001  # a peer's fault must not cost the run

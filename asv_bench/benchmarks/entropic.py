@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from gpuot import BackendError
+from gpuot.backends import load_backend
+
 from .workloads import WORKLOADS, Work, pixels
 
 
@@ -28,10 +31,14 @@ class _Solve:
 class BySize(_Solve):
     """Pixels of two photos at reg 1e-3."""
 
-    params = (("numba", "numpy"), (100, 1000, 8000, 50_000))
+    params = (("numba", "numpy", "cupy"), (100, 1000, 8000, 50_000))
     param_names = ("backend", "points")
 
     def setup(self, backend, points):
+        try:
+            load_backend(backend)
+        except BackendError as error:
+            raise NotImplementedError(error) from None
         if backend == "numpy" and points > 1000:
             raise NotImplementedError("too slow on the reference backend")
         self.work, self.backend = (

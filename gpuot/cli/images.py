@@ -1,6 +1,7 @@
 """Reads and writes image files. Whatever goes wrong is a `ValueError` that names the file."""
 
 import io
+import os
 import shutil
 import tempfile
 import warnings
@@ -64,6 +65,8 @@ def check_destination(path: Path, mode: str, inputs: Iterable[Path]) -> None:
     with _blame("write", path):
         if path.exists() and not path.is_file():
             raise ValueError("it is not a regular file")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise ValueError("it is write-protected")
         if path.exists() and any(path.samefile(each) for each in inputs):
             raise ValueError("it is one of the inputs; choose another name")
         kind = Image.registered_extensions().get(path.suffix.lower())
