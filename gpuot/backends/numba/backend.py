@@ -1,8 +1,11 @@
 """Converts between the protocol's potentials and the kernels' base-2 exponents."""
 
+import math
+
 import numba
 import numpy as np
 
+from gpuot.backends import load_backend
 from gpuot.backends.costs import Array, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
 from gpuot.backends.numba import cutting, mixing, rows, small, threads
@@ -16,6 +19,7 @@ from gpuot.backends.protocol import History, Precision, Presolved, Rule, Stage, 
 RUN_LENGTH = 32  # rows to a unit of work, where the cost has no groups
 MOST_RUNS = 16  # in a sweep, where each unit keeps its own column sums
 SMALL_PAIRS = 2**18
+TINY_TABLE = 100_000  # differences, below which laying points out for a kernel takes longer
 PAIRS_PER_SMALL_ENTRY = 25  # what a whole small solve costs, in pairs of one sweep
 _NO_ENTROPY = np.empty((0, 0))
 
@@ -205,4 +209,6 @@ class NumbaBackend(HostBackend):
         if isinstance(cost, Dense):
             matrix = cost.matrix.swapaxes(1, 2) if cost.transposed else cost.matrix
             return np.array(matrix, np.float64, order="C")
+        if math.prod(cost.shape) * cost.x.shape[2] <= TINY_TABLE:
+            return load_backend("numpy").tabulate(cost, np.float64)
         return self.tabulate(cost, np.float64)

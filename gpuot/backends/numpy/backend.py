@@ -55,9 +55,11 @@ def _rows(cost: Full, rows: Array) -> Array:
         matrix = cost.matrix.swapaxes(1, 2) if cost.transposed else cost.matrix
         return matrix[:, rows].astype(np.float64, copy=False)
     x, total = cost.x[:, rows], np.zeros((len(cost.x), len(rows), cost.y.shape[1]), like=cost.x)
-    for axis in range(x.shape[2]):
-        total += np.abs(x[:, :, None, axis] - cost.y[:, None, :, axis]) ** cost.norm
-    return np.power(total, cost.power / cost.norm)
+    # Each axis is made contiguous, since every row goes along it.
+    for axis, along in enumerate(cost.y.transpose(2, 0, 1).copy()):
+        difference = x[:, :, None, axis] - along[:, None]
+        total += np.abs(difference) if cost.norm == 1 else np.square(difference)
+    return total if cost.power == cost.norm else total ** (cost.power / cost.norm)
 
 
 def _blocks(
