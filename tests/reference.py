@@ -117,3 +117,46 @@ def exact(C, a=None, b=None, mass=None):
     return linprog(
         C.ravel()[allowed], sums, np.append(a, b), np.ones((1, allowed.sum())), total
     ).fun
+
+
+def displacements(shape, spacing=1.0, periodic=False):
+    """From each cell of a grid to each other: (cells, cells, axes)."""
+    cells, sides = np.indices(shape).reshape(len(shape), -1).T, np.array(shape)
+    steps = cells - cells[:, None]
+    wrapped = steps - sides * np.floor(steps / sides + 0.5)
+    return np.where(periodic, wrapped, steps) * spacing
+
+
+def grid_costs(shape, metric="sqeuclidean", spacing=1.0, periodic=False):
+    steps = displacements(shape, spacing, periodic)
+    flat = steps.reshape(-1, len(shape))
+    return (metric(flat) if callable(metric) else costs(flat, 0 * flat[:1], metric)).reshape(
+        steps.shape[:2]
+    )
+
+
+def image(rng, shape, empty=0.3):
+    """Mass 1, with cells and a whole line that hold none."""
+    cells = (rng.random(shape) + 0.05) * (rng.random(shape) > empty)
+    cells[1:2] = 0
+    cells.flat[0] += 0.1
+    return cells / cells.sum()
+
+
+def barycenter(costs, histograms, weights, reg, rho=np.inf, debias=False, steps=3000):
+    """Iterative Bregman projections, with Chizat's exponent and Janati's factor."""
+    kernels, power = [np.exp(-C / reg) for C in costs], 1 / (1 + reg / rho)
+    v = np.ones((len(kernels), kernels[0].shape[1]))
+    d = np.ones(v.shape[1])
+    for _ in range(steps):
+        q = np.array(
+            [K.T @ (a * (K @ z) ** -power) for K, a, z in zip(kernels, histograms, v, strict=True)]
+        )
+        if rho == np.inf:
+            centre = d * np.exp(weights @ np.log(q))
+        else:
+            centre = (weights @ q ** (1 - power)) ** (1 / (1 - power))
+        v = (centre / q) ** power
+        if debias:
+            d = np.sqrt(d * centre / (kernels[0] @ d))
+    return centre

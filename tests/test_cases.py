@@ -33,6 +33,8 @@ def call(case, **options):
 def test_entropic_case(case, backend):
     result, expected = call(case, backend=backend), case["expect"]
     assert result.converged
+    if "barycenter" in expected:
+        assert np.abs(result.barycenter - expected["barycenter"]).sum() < expected["l1"]
     for field in expected.keys() & {"value", "value_linear"}:
         wanted = pytest.approx(expected[field], rel=expected["rtol"], abs=expected["atol"])
         assert getattr(result, field) == wanted

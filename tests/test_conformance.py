@@ -7,6 +7,7 @@ from scipy.special import logsumexp, softmax
 
 from gpuot.backends import load_backend
 from gpuot.backends.costs import Compressed, Dense, Points, Sparse
+from gpuot.backends.lines import Line
 from gpuot.backends.protocol import History, Rule, Stage
 from tests import reference
 
@@ -245,3 +246,16 @@ def test_groups_are_compact(kernels, rng):
     assert_close(
         kernels, groups.sums(kernels.asarray(points.T)).T, [each.sum(0) for each in members], 1e-3
     )
+
+
+@pytest.mark.parametrize("eps", [1e-9, 0.03, 1.0, 7.0, 1e3])
+@pytest.mark.parametrize(("n", "lines"), [(1, 3), (6, 1), (75, 19)])
+def test_convolution_along_lines(kernels, n, lines, eps, rng):
+    offsets = np.arange(1 - n, n)
+    h = 20 * rng.standard_normal((n, lines)) + 30 * np.arange(n)[:, None] * rng.random(lines)
+    h[rng.random(h.shape) < 0.4], h[:, 1:2] = -np.inf, -np.inf
+    rough = np.where(offsets % 5 == 2, np.inf, 9 * rng.random(len(offsets)))
+    for costs in (1.0 * offsets**2, np.abs(offsets - 0.3), rough):
+        C = costs[n - 1 + np.arange(n)[:, None] - np.arange(n)]
+        actual = kernels.convolve(Line.of(costs, eps, kernels.asarray), kernels.asarray(h))
+        assert_close(kernels, actual, -softmin(C[None], h.T, eps), 1e-11)

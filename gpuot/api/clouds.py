@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 from gpuot.api.inputs import as_finite, as_numbers, batch_size, first, positive
 from gpuot.api.matrices import LARGEST_COST, Given, check_costs
 from gpuot.api.placement import Placement
+from gpuot.api.space import Space
 from gpuot.backends.costs import Array, Points
 from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Geometry
 from gpuot.geometry.cloud import CloudGeometry
 from gpuot.geometry.function import FunctionGeometry
+from gpuot.solvers.entropic.plan import Plan
 
 type Metric = str | float | Callable[[Array, Array], ArrayLike]
 
@@ -61,7 +63,7 @@ class Cloud:
 
 
 @dataclass(frozen=True)
-class Clouds:
+class Clouds(Space):
     """Two clouds and the metric between them."""
 
     source: Cloud
@@ -90,10 +92,29 @@ class Clouds:
                 geometry = geometry.tabulated()
                 forbids = bool(geometry.cost.matrix.max() == np.inf)
         else:
-            norm, power = _norm_and_power(self.metric)
-            _check_range(x, y, power)
+            norm, power = norm_and_power(self.metric)
+            check_reach(float(max(x.max(), y.max()) - min(x.min(), y.min())), power)
             geometry = CloudGeometry(Points(x, y, norm, power), self.backend)
         return Given(geometry, batch, source.single and target.single, forbids)
+
+    def within(self) -> tuple[Geometry, Geometry]:
+        sources, targets = replace(self, target=self.source), replace(self, source=self.target)
+        return sources.read().geometry, targets.read().geometry
+
+    def map(self, plan: Plan, points: Any, *, batched: bool) -> Array:
+        if points is None:
+            return self.interpolate(plan, 1.0)
+        source = Cloud.read(points, "points", self.backend)
+        if source.batch not in (None, len(plan.column) if batched else None):
+            raise ValueError(f"points has shape {source.shape}, which does not fit this batch")
+        clouds = replace(self, source=source)
+        geometry = clouds.read(cached=False).geometry
+        sizes = (np.ones_like(plan.column, shape=(1, size)) for size in geometry.shape[1:])
+        return clouds.interpolate(replace(plan, geometry=geometry.for_products(*sizes)), 1.0)
+
+    def interpolate(self, plan: Plan, t: float) -> Array:
+        moved = (1 - t) * self.source.points + t * plan.row_means(self.target.points)
+        return moved[..., 0] if len(self.source.shape) == 1 else moved
 
     def _placed(self, cloud: Cloud, problems: int) -> Array:
         points = cloud.points
@@ -109,7 +130,8 @@ class Clouds:
         return points if len(points) == problems else np.repeat(points, problems, axis=0)
 
 
-def _norm_and_power(metric: object) -> tuple[int, float]:
+def norm_and_power(metric: object) -> tuple[int, float]:
+    """Of a metric that is a name or a number."""
     if not isinstance(metric, str):
         return 2, positive(metric, "metric")
     if metric not in NAMED_METRICS:
@@ -118,8 +140,8 @@ def _norm_and_power(metric: object) -> tuple[int, float]:
     return NAMED_METRICS[metric]
 
 
-def _check_range(x: Array, y: Array, power: float) -> None:
-    reach = float(max(x.max(), y.max()) - min(x.min(), y.min()))
+def check_reach(reach: float, power: float) -> None:
+    """Refuse points so far apart that their cost is no number."""
     if reach > 1 and math.log(reach) * max(power, 2) > math.log(LARGEST_COST):
         raise ValueError(f"the points span {reach:g}, and their costs would overflow: rescale them")
 

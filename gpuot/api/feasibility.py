@@ -51,9 +51,9 @@ def _obstacle(
     geometry: Geometry, marginals: tuple[Marginal, Marginal], a: Array, b: Array
 ) -> str | None:
     source, target = marginals
-    reach_a, reach_b = _reach(geometry, b), _reach(geometry.T, a)
-    for name, marginal, weights, reach in [("a", source, a, reach_a), ("b", target, b, reach_b)]:
-        stranded = (weights > 0) & (reach == 0)
+    reach_a, reach_b = reach(geometry, b), reach(geometry.T, a)
+    for name, marginal, weights, reached in [("a", source, a, reach_a), ("b", target, b, reach_b)]:
+        stranded = (weights > 0) & (reached == 0)
         if isinstance(marginal, Exact) and stranded.any():
             return f"{name}[{stranded.argmax()}] has no partner with any mass"
     if isinstance(target, Partial):
@@ -69,7 +69,7 @@ def _obstacle(
     return None if moved >= 1 else f"only {moved * needed:.6g} of the mass {needed:.6g} can move"
 
 
-def _reach(geometry: Geometry, weights: Array) -> Array:
+def reach(geometry: Geometry, weights: Array) -> Array:
     """The mass that each row may send to: at an `eps` above all costs, the kernel is 0 or 1."""
     backend, eps = geometry.backend, 1e200
     softmin = geometry.softmin(backend.asarray(eps * np.log(weights)[None]), eps)

@@ -54,6 +54,20 @@ def as_finite(value: Any, name: str) -> Array:
     return array
 
 
+def stacked(value: Any, name: str) -> Array:
+    """As `as_finite`, for what may be a list of arrays that are on a device."""
+    if isinstance(value, list | tuple) and value:
+        arrays = [as_numbers(each, name) for each in value]
+        odd = next((at for at, each in enumerate(arrays) if each.shape != arrays[0].shape), None)
+        if odd is not None:
+            raise ValueError(
+                f"{name}[0] has shape {arrays[0].shape}, "
+                f"but {name}[{odd}] has shape {arrays[odd].shape}"
+            )
+        value = np.stack(arrays)
+    return as_finite(value, name)
+
+
 def positive(value: Any, name: str, *, infinite: bool = False) -> float:
     """A number above zero."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -109,10 +123,16 @@ def as_weights(value: Any, name: str, size: int, points: str) -> Weights:
             f"{name} has shape {array.shape}, but {points}: "
             f"it needs shape ({size},), or (batch, {size})"
         )
+    return checked_weights(array, value, name, 1)
+
+
+def checked_weights(array: Array, value: Any, name: str, axes: int) -> Weights:
+    """`array` is `as_finite(value)`. Its last `axes` axes list the points, and are flattened."""
     if (least := float(array.min())) < 0:
         raise ValueError(
             f"{name} has a negative weight: {name}{first(array == least)} is {least:g}"
         )
+    array = array.reshape(*array.shape[:-axes], -1)
     empty = ~array.any(axis=-1)
     if empty.any():
         raise ValueError(

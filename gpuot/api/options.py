@@ -23,7 +23,7 @@ type Seed = int | np.random.Generator | np.random.RandomState | None
 
 
 class Options(TypedDict, total=False):
-    """The keyword options of `solve` and `solve_sample`."""
+    """The keyword options that the solve functions share."""
 
     unbalanced: float | tuple[float, float] | None
     unbalanced_type: Literal["KL", "TV"]
@@ -56,7 +56,7 @@ class Settings:
     random_state: Seed
 
 
-def read_options(options: Options, *arrays: Any) -> Settings:
+def read_options(options: Options, *arrays: Any, methods: tuple[str, ...] = METHODS) -> Settings:
     """Check the options. Where the call's arrays live sets the default backend."""
     for name in options.keys() - _KNOWN:
         close = difflib.get_close_matches(name, _KNOWN, 1)
@@ -72,7 +72,7 @@ def read_options(options: Options, *arrays: Any) -> Settings:
         raise TypeError(f"progress must be True, False or a function of one step, not {progress!r}")
     if (seed := options.get("random_state")) is not None:
         generator(seed)
-    method = _choice(options.get("method"), "method", METHODS)
+    method = _choice(options.get("method"), "method", methods)
     if method == "proximal" and options.get("marginals") is not None:
         raise ValueError("method='proximal' stops on bounds, which your own marginals do not have")
     placement, backend = Placement.of(*arrays), options.get("backend")

@@ -1,6 +1,7 @@
 """Where the caller's arrays live, so that results go back as the same kind."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,6 +29,11 @@ def adopt(value: Any, name: str) -> Array:
     return value if isinstance(value, cupy.ndarray) else cupy.from_dlpack(value)
 
 
+def on_host(array: Array) -> Array:
+    """A NumPy or CuPy array as a NumPy array."""
+    return load_backend("numpy").asarray(array)
+
+
 def _cupy() -> Any:
     backend: Any = load_backend("cupy")
     return backend.cupy
@@ -42,7 +48,11 @@ class Placement:
     @classmethod
     def of(cls, *inputs: Any) -> Self:
         """Look at a call's arrays."""
-        for value in filter(on_device, inputs):
+        # A sparse matrix is wherever its entries are.
+        arrays: Iterator[Any] = (
+            getattr(each, "data", None) if hasattr(each, "tocsr") else each for each in inputs
+        )
+        for value in filter(on_device, arrays):
             if isinstance(value, _cupy().ndarray):
                 return cls("cupy")
             if hasattr(value, "__array_namespace__"):

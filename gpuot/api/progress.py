@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from gpuot.solvers.driver import Step
 
+type Report = Callable[[Step], object]
+
+
+def reporting(
+    progress: bool | Report, reg: float, tol: float
+) -> AbstractContextManager[Report | None]:
+    """What the `progress` option asks for."""
+    return _bar(reg, tol) if progress is True else nullcontext(progress or None)
+
 
 @contextmanager
-def progress_bar(reg: float, tol: float) -> Iterator[Callable[[Step], None]]:
+def _bar(reg: float, tol: float) -> Iterator[Callable[[Step], None]]:
     """A bar on standard error that counts the digits of `eps` and of the error still to go."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn

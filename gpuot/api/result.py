@@ -1,8 +1,9 @@
 """What a solve returns."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Concatenate, NamedTuple
 
@@ -10,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuot.api import tables
-from gpuot.api.clouds import Cloud, Clouds
+from gpuot.api.diagnosis import Diagnosed
 from gpuot.api.inputs import as_array, as_finite, count
 from gpuot.api.matrices import Loan
 from gpuot.api.options import Seed, Settings, generator
+from gpuot.api.space import Space
 from gpuot.backends.costs import Array
-from gpuot.solvers.driver import Monitor, Step
-from gpuot.solvers.entropic.annealing import NEAR_ROUNDING
+from gpuot.solvers.driver import Monitor
 from gpuot.solvers.entropic.bounds import contraction, lower_bound, upper_bound
 from gpuot.solvers.entropic.plan import Plan, Solution
 
@@ -41,7 +42,7 @@ class Context:
     batched: bool
     mass_ratio: Array | None  # what `b` was scaled by
     mass_mismatch: float  # the part of that which counts as error
-    clouds: Clouds | None
+    space: Space
     loan: Loan | None
 
 
@@ -58,7 +59,7 @@ def _reads_cost[**P, R](
     return guarded
 
 
-class Result:
+class Result(Diagnosed):
     """The answer to a transport problem, and whether to trust it.
 
     For a batch, values and arrays gain a leading axis, and the diagnostics describe the worst
@@ -66,12 +67,7 @@ class Result:
 
     Attributes:
         value: The objective: `<C, P> + reg KL(P | a x b)`, plus any marginal penalties.
-        converged: Whether `tol` holds in float64.
-        marginal_error: The L1 error of both marginals over the plan's mass, with room for rounding.
-        marginal_errors: That error for each problem of a batch.
-        n_iter: The number of Sinkhorn iterations.
-        history: Each iteration's `Step`.
-        status: `"converged"`, or why not and what to change.
+        marginal_errors: The marginal error of each problem of a batch.
     """
 
     value_quad = None
@@ -84,45 +80,31 @@ class Result:
         errors = errors + context.mass_mismatch
         self.value: Scalar = self._scalar(outcome.value)
         self.marginal_errors: Scalar = self._scalar(errors)
-        self.marginal_error: float = float(errors.max())
-        self.converged: bool = self.marginal_error <= context.tol and outcome.gap <= context.tol
+        super().__init__(
+            context.settings, monitor, self._solution.eps, context.tol, float(errors.max())
+        )
         self._potentials = self._solution.potentials()
-        self.history: list[Step] = monitor.history
-        self.n_iter: int = len(monitor.history)
-        self.method: str = context.settings.method
-        self.backend: str = self._backend.name
-        self.reg: float = self._solution.eps
-        self.tol: float = context.tol
-        self.status: str = "converged" if self.converged else self._why_not()
-
-    def _why_not(self) -> str:
-        reached = f"the marginal error is {self.marginal_error:.2g}"
-        if self.marginal_error <= self.tol:
-            reached = f"the bounds are {self._outcome.gap:.2g} apart"
-        rounding = max(float(each.iterate.rounding.max()) for each in self._outcome.solutions)
-        max_iter = self._context.settings.max_iter
-        if self.n_iter < max_iter and (
-            self._outcome.bounds or not NEAR_ROUNDING * rounding < self.marginal_error
-        ):
-            cause = (
-                "float64 can resolve no more at this reg. "
-                "Raise tol or reg, or shrink the largest costs"
+        if not self.marginal_error <= self.tol:
+            rounding = max(float(each.iterate.rounding.max()) for each in outcome.solutions)
+            self._check_marginals(rounding, by_rounding=outcome.bounds is not None)
+        elif not outcome.gap <= self.tol:
+            self._fall_short(
+                f"the bounds are {outcome.gap:.2g} apart, above tol={self.tol:g}", by_rounding=True
             )
-        else:
-            cause = f"it stopped at max_iter={max_iter}. Raise max_iter, tol or reg"
-        return f"not converged: {reached}, above tol={self.tol:g}, and {cause}."
 
     def __repr__(self) -> str:
         value = np.array2string(self._backend.to_host(self._outcome.value), threshold=6)
-        return (
-            f"Result(value={value if self._context.batched else format(self.value, '.9g')}, "
-            f"converged={self.converged}, marginal_error={self.marginal_error:.2g}, "
-            f"n_iter={self.n_iter}, status={self.status!r}, method={self.method!r}, "
-            f"backend={self.backend!r}, reg={self.reg:.6g})"
+        return self._described(
+            f"value={value if self._context.batched else format(self.value, '.9g')}"
         )
 
     def _scalar(self, array: Array) -> Scalar:
         return self._array(array.copy()) if self._context.batched else float(array[0])
+
+    def _shaped(self, by_point: Array) -> Array:
+        """With the axis of the points laid out as the caller's weights were."""
+        problems, size, *channels = by_point.shape
+        return by_point.reshape(problems, *self._context.space.shape(size), *channels)
 
     def _array(self, array: Array) -> Array:
         """A fresh array of ours as the caller wants it."""
@@ -161,7 +143,7 @@ class Result:
         f, g = self._potentials
         if self._context.mass_ratio is not None:
             g = g + self.reg * np.log(self._context.mass_ratio)[:, None]
-        return self._array(f.copy()), self._array(g.copy())
+        return self._array(self._shaped(f.copy())), self._array(self._shaped(g.copy()))
 
     @property
     def potential_a(self) -> Array:
@@ -177,13 +159,13 @@ class Result:
     @_reads_cost
     def marginal_a(self) -> Array:
         """The plan's row sums."""
-        return self._array(self._solution.plan.row_sums())
+        return self._array(self._shaped(self._solution.plan.row_sums()))
 
     @cached_property
     @_reads_cost
     def marginal_b(self) -> Array:
         """The plan's column sums."""
-        return self._array(self._solution.plan.T.row_sums())
+        return self._array(self._shaped(self._solution.plan.T.row_sums()))
 
     @cached_property
     @_reads_cost
@@ -212,55 +194,50 @@ class Result:
         categories, booleans, or one integer a point) come back as the one that sends it most.
         """
         plan, given = self._solution.plan.T, as_array(values, "values")
-        one_each = given.shape in (plan.column.shape[1:], plan.column.shape * self._context.batched)
+        problems, size = plan.column.shape
+        shape, batched = self._context.space.shape(size), self._context.batched
+        one_each = given.shape == shape or (batched and given.shape == (problems, *shape))
         categorical = hasattr(getattr(values, "dtype", None), "categories")
         if one_each and (categorical or given.dtype.kind != "f"):
-            labels = tables.vote(plan, given.reshape(-1, given.shape[-1]))
-            return labels if self._context.batched else labels[0]
+            labels = self._shaped(tables.vote(plan, given.reshape(-1, size)))
+            return labels if batched else labels[0]
         return self._product(Plan.row_means, plan, as_finite(values, "values"), "values")
 
     def _product(
         self, product: Callable[[Plan, Array], Array], plan: Plan, values: Array, name: str
     ) -> Array:
         problems, size = plan.column.shape
-        leading = 2 if self._context.batched and values.shape[:2] == (problems, size) else 1
-        if values.shape[leading - 1 : leading] != (size,):
+        shape = self._context.space.shape(size)
+        layouts = [(problems, *shape)] * self._context.batched + [shape, (size,)]
+        layout = next((each for each in layouts if values.shape[: len(each)] == each), None)
+        if layout is None:
             raise ValueError(
                 f"{name} has shape {values.shape}, but it needs one row for each of {size} points"
+                + f", or to start with the grid's shape {shape}" * (len(shape) > 1)
             )
-        channels = values.reshape(problems if leading == 2 else 1, size, -1).astype(np.float64)
+        channels = values.reshape(math.prod(layout) // size, size, -1).astype(np.float64)
         result = product(plan, self._backend.asarray(channels))
-        return self._array(result.reshape(*result.shape[:2], *values.shape[leading:]))
-
-    def map(self, points: ArrayLike | None = None) -> Array:
-        """The mean target of each source, or of new points: the barycentric map."""
-        return self._moved(points, 1.0, "map")
-
-    def interpolate(self, t: float) -> Array:
-        """The sources, a share `t` of the way to their `map`. Their weights are `marginal_a`."""
-        if not 0 <= t <= 1:
-            raise ValueError(f"t must be between 0 and 1, not {t}")
-        return self._moved(None, t, "interpolate")
+        result = result.reshape(*result.shape[:2], *values.shape[len(layout) :])
+        return self._array(result if layout == (size,) else self._shaped(result))
 
     @_reads_cost
-    def _moved(self, points: ArrayLike | None, t: float, wanted: str) -> Array:
-        clouds, plan = self._context.clouds, self._solution.plan
-        if clouds is None:
-            raise ValueError(
-                f"{wanted} needs points, which a cost matrix lacks: use solve_sample or apply"
-            )
-        if points is not None:
-            source = Cloud.read(points, "points", self._backend)
-            if source.batch not in (None, len(plan.column) if self._context.batched else None):
-                raise ValueError(f"points has shape {source.shape}, which does not fit this batch")
-            clouds = replace(clouds, source=source)
-            geometry = clouds.read(cached=False).geometry
-            even = np.ones_like(plan.column, shape=geometry.shape[:2])
-            plan = replace(
-                plan, geometry=geometry.for_products(even, self._solution.problem.target.weights)
-            )
-        moved = (1 - t) * clouds.source.points + t * plan.row_means(clouds.target.points)
-        return self._array(moved[..., 0] if len(clouds.source.shape) == 1 else moved)
+    def map(self, points: ArrayLike | None = None) -> Array:
+        """The mean target of each source, or of new points: the barycentric map.
+
+        On a grid and with no `points`, it is each cell's displacement: shape `(*a.shape, axes)`.
+        """
+        space, batched = self._context.space, self._context.batched
+        return self._array(space.map(self._solution.plan, points, batched=batched))
+
+    @_reads_cost
+    def interpolate(self, t: float) -> Array:
+        """The sources, a share `t` of the way to their `map`. Their weights are `marginal_a`.
+
+        On a grid it is an image, from `marginal_a` at 0 to `marginal_b` at 1.
+        """
+        if not 0 <= t <= 1:
+            raise ValueError(f"t must be between 0 and 1, not {t}")
+        return self._array(self._context.space.interpolate(self._solution.plan, t))
 
     @_reads_cost
     def sample(self, k: int, *, random_state: Seed = None) -> Array:

@@ -1,6 +1,7 @@
 """What the backends that compute in host memory have in common."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +11,18 @@ from gpuot.backends.costs import Array
 class HostBackend:
     """Reading a result costs nothing here."""
 
+    on_device = False
     steps_per_read = 1
 
     @property
     def cached_from_axes(self) -> int:
         return 24
+
+    @property
+    def fft(self) -> Any:
+        import scipy.fft
+
+        return scipy.fft
 
     def running(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")

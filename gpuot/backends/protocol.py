@@ -10,11 +10,12 @@ A row with no allowed column has a softmin of `inf`, and zero in every other out
 
 import math
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from gpuot.backends.costs import Array, Cost, Full, Groups, Points
+from gpuot.backends.lines import Line
 
 type Precision = type[np.float32] | type[np.float64]
 
@@ -115,11 +116,16 @@ class Backend(Protocol):
     """The kernels. One conformance suite runs over every implementation."""
 
     name: str
+    on_device: bool  # so that a call costs far more than a short vector does
     steps_per_read: int  # iterations between two looks at the error from Python
 
     @property
     def cached_from_axes(self) -> int:
         """The dimension from which reading a table of costs beats working them out."""
+
+    @property
+    def fft(self) -> Any:
+        """A module like `scipy.fft`."""
 
     def describe(self) -> str:
         """What it runs on, in a line."""
@@ -154,6 +160,9 @@ class Backend(Protocol):
         self, cost: Cost, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision
     ) -> Sweep:
         """The row softmin `s` of `h`, and the column softmin of `bias + rule(s)`."""
+
+    def convolve(self, line: Line, h: Array) -> Array:
+        """`eps log sum_j exp((h[j, k] - cost[i - j]) / eps)` at `[k, i]`, for each line `k`."""
 
     def sketch(self, cost: Full, h: Array, eps: float, width: int) -> tuple[Array, Array]:
         """Columns and values, (rows, width), of a sparse estimate of one conditional plan.

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from gpuot.backends.costs import Array, Cost, Groups
-from gpuot.backends.protocol import Backend, Precision, Presolved, Rule, Stage, Sweep
+from gpuot.backends.protocol import Backend, Precision, Presolved, Rule, Stage, Sweep, folded
 
 BLOCK_ENTRIES = 2**20
 
@@ -43,10 +43,38 @@ class Coarse(NamedTuple):
     bridge: "Geometry"  # from the large problem's columns to the small one's rows
 
 
+class Transfer(Protocol):
+    """Carries (problems, points) vectors between a cost's points and those of a coarser one."""
+
+    def restrict(self, masses: Array) -> Array:
+        """To the coarse points, keeping the total."""
+
+    def prolong(self, values: Array, *, smooth: bool = False) -> Array:
+        """To the fine points: the adjoint of `restrict`, or with `smooth` of a higher order."""
+
+
+class Coarser(NamedTuple):
+    """The next level of a pyramid, and the least `eps` at which its plans and ours are smooth."""
+
+    geometry: "Geometry"
+    transfer: Transfer
+    least_eps: float
+    finer_least_eps: float
+
+
+class Extent(NamedTuple):
+    """Each problem's least and greatest allowed cost, and whether any pair is forbidden."""
+
+    least: Array
+    greatest: Array
+    forbidden: bool
+
+
 class Geometry(ABC):
     """A cost between `n` rows and `m` columns, for one problem or for each of a batch."""
 
     backend: Backend
+    visits_all_pairs = True  # in a softmin, so that a stored kernel is no more work
 
     @property
     @abstractmethod
@@ -69,10 +97,6 @@ class Geometry(ABC):
         """The softmin, and each row's mean cost under the conditional plan."""
 
     @abstractmethod
-    def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
-        """The row softmin `s` of `h`, and the column softmin of `bias + rule(s)`."""
-
-    @abstractmethod
     def sketch(self, h: Array, eps: float, width: int) -> Entries:
         """A sparse estimate of one conditional plan, exact in rows of up to `width` entries."""
 
@@ -87,6 +111,26 @@ class Geometry(ABC):
     def softmin(self, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         """`-eps log sum_j exp((h_j - C_ij) / eps)` for each row."""
         return self.average(h, np.empty_like(h, shape=(1, h.shape[1], 0)), eps, precision)[0]
+
+    def sweep(self, h: Array, bias: Array, rule: Rule, eps: float, precision: Precision) -> Sweep:
+        """The row softmin `s` of `h`, and the column softmin of `bias + rule(s)`."""
+        row_softmin = self.softmin(h, eps)
+        column_softmin = self.T.softmin(folded(bias, rule, row_softmin), eps)
+        return Sweep(row_softmin, column_softmin, np.zeros_like(h, shape=len(h)))
+
+    def extent(self) -> Extent:
+        """The range of the costs."""
+        problems, n, m = self.shape
+        least, greatest = (
+            self.backend.asarray(np.full(problems, sign * np.inf)) for sign in (1, -1)
+        )
+        allowed = 0
+        for block in self.blocks(np.arange(n)):
+            finite = block.costs < np.inf
+            least = np.minimum(least, block.costs.min(axis=(1, 2)))
+            greatest = np.maximum(greatest, np.where(finite, block.costs, -np.inf).max(axis=(1, 2)))
+            allowed += int(finite.sum())
+        return Extent(least, greatest, allowed < problems * n * m)
 
     def mean(self, a: Array, b: Array) -> Array:
         """`a @ C @ b` for weights that sum to one. It may be `inf` if any pair is forbidden."""
@@ -110,6 +154,14 @@ class Geometry(ABC):
     def prepare(self, a: Array, b: Array) -> tuple["Geometry", Coarse | None]:
         """For solving one problem: this cost with its rows grouped, and a coarse version."""
         return self, None
+
+    def coarser(self) -> Coarser | None:
+        """The same cost on fewer points, if there is a whole pyramid of such."""
+        return None
+
+    def accurate_to(self, tol: float) -> Self:
+        """This cost, free to be faster where that does not stop a solve from meeting `tol`."""
+        return self
 
     def for_products(self, a: Array, b: Array) -> "Geometry":
         """This cost, arranged so that products with a plan are fast."""

@@ -8,13 +8,13 @@ import numpy as np
 from gpuot.backends.costs import Array
 from gpuot.backends.protocol import Precision, Rule, Sweep, folded
 from gpuot.geometry.base import Geometry, chunks
-from gpuot.geometry.sparse import SparseGeometry
 
 FLOOR = -690.0  # exponents are cut off here, just above the denormals
 STARVED = 1e-280  # a sum below this may have lost terms
 
 
-def _exp(exponents: Array) -> Array:
+def normal_exp(exponents: Array) -> Array:
+    """The exponential, or zero where that would be denormal."""
     return np.where(exponents > FLOOR, np.exp(np.maximum(exponents, FLOOR)), 0.0)
 
 
@@ -32,9 +32,7 @@ class GibbsKernel:
         """Whether the batch shares one cost whose kernel is within the backend's budget."""
         costs, n, m = geometry.shape
         return (
-            costs == 1
-            and n * m * 8 <= geometry.backend.cache_bytes()
-            and not isinstance(geometry, SparseGeometry)
+            costs == 1 and geometry.visits_all_pairs and n * m * 8 <= geometry.backend.cache_bytes()
         )
 
     @classmethod
@@ -48,7 +46,7 @@ class GibbsKernel:
         matrix -= row_shift[:, None]
         column_shift = np.nan_to_num(matrix.min(axis=0), posinf=0.0)
         for rows in chunks(np.arange(n), m):
-            matrix[rows] = _exp((column_shift - matrix[rows]) / eps)
+            matrix[rows] = normal_exp((column_shift - matrix[rows]) / eps)
         return cls(geometry, matrix, row_shift, column_shift)
 
     @property
@@ -60,7 +58,7 @@ class GibbsKernel:
         """As `Geometry.softmin`, for the `eps` that the kernel was built with."""
         exponents = (h - self.column_shift) / eps
         top = exponents.max(axis=1, keepdims=True)
-        sums = _exp(exponents - top) @ self.matrix.T
+        sums = normal_exp(exponents - top) @ self.matrix.T
         softmin: Array = self.row_shift - eps * (top + np.log(sums))
         starved = sums.min(axis=1) < STARVED
         if starved.any():

@@ -13,6 +13,8 @@ NEGLIGIBLE_SHARE = 1e-15
 class SparseGeometry(Direct[Sparse]):
     """Time and memory are linear in the stored pairs."""
 
+    visits_all_pairs = False
+
     @property
     def T(self) -> "SparseGeometry":
         return SparseGeometry(self.cost.T, self.backend)

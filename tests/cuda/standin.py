@@ -10,7 +10,9 @@ import re
 from types import SimpleNamespace
 
 import cupy as real
+import cupyx.scipy.fft
 import numpy as np
+import scipy.fft
 
 from gpuot.backends.cupy.launch import THREADS, parameters
 from tests.cuda import emulator
@@ -199,6 +201,12 @@ def __getattr__(name):
     return value if isinstance(value, type) else _on_device(value, model)
 
 
+fft = SimpleNamespace(
+    **{
+        name: _on_device(getattr(scipy.fft, name), getattr(cupyx.scipy.fft, name))
+        for name in set(cupyx.scipy.fft.__dict__) & set(scipy.fft.__all__)
+    }
+)
 cuda = SimpleNamespace(
     memory=real.cuda.memory,
     Device=lambda device=None: SimpleNamespace(

@@ -19,4 +19,5 @@ def use_standin():
     from tests.cuda import standin
 
     backend.import_cupy = lambda: standin
+    backend.CupyBackend.fft = standin.fft
     return standin

@@ -25,6 +25,7 @@ def variants(file, passes, **choices):
 
 VARIANTS = {
     "merge": variants("merge", [{}], CHANNELS=(0, 1, backend.CHANNELS)),
+    "lines": variants("lines", [{}], OUTPUTS=(4, 8, 16, 32)),
     "sparse": variants("sparse", PASSES[2:]),
     "stored": variants("stored", PASSES, STORED=("float", "double"), ORDERED=(0, 1)),
     "distance": [

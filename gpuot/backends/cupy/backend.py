@@ -14,6 +14,7 @@ from gpuot.backends.costs import Array, Cost, Groups, Points, Sparse
 from gpuot.backends.cupy import operands
 from gpuot.backends.cupy.launch import THREADS, Variant, launch
 from gpuot.backends.cupy.operands import Operand, Request
+from gpuot.backends.lines import Line
 from gpuot.backends.numpy.backend import ArrayShares, NumpyBackend
 from gpuot.backends.protocol import Precision, Rule, Sweep, folded
 
@@ -35,6 +36,7 @@ class CupyBackend(NumpyBackend):
     """See `gpuot.backends.protocol.Backend` for what each method means."""
 
     name = "cupy"
+    on_device = True
     steps_per_read = 4
     block_entries = 2**24
 
@@ -50,6 +52,12 @@ class CupyBackend(NumpyBackend):
     @property
     def cached_from_axes(self) -> int:
         return operands.MOST_TENSOR_AXES + 1 if self.tensor_cores else super().cached_from_axes
+
+    @property
+    def fft(self) -> Any:
+        import cupyx.scipy.fft
+
+        return cupyx.scipy.fft
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_backend, (self.name,)  # a module cannot be pickled
@@ -120,6 +128,25 @@ class CupyBackend(NumpyBackend):
         return Sweep(
             rows.softmin, columns.softmin, float(np.finfo(precision).epsneg) * (size + 32), shares
         )
+
+    def convolve(self, line: Line, h: Array) -> Array:
+        cupy, (n, lines) = self.cupy, h.shape
+        h, variant = cupy.ascontiguousarray(h), Variant.of("lines", OUTPUTS=line.factors.shape[1])
+        run_tops, out = cupy.empty((-(-n // line.run), lines)), cupy.empty((lines, n))
+        launch(
+            cupy,
+            variant,
+            "top_of_runs",
+            -(-run_tops.size // THREADS),
+            h,
+            run_tops,
+            line.run,
+            n,
+            lines,
+        )
+        blocks = -(-(-(-n // line.block) * lines) // THREADS)
+        launch(cupy, variant, "convolve", blocks, h, run_tops, *line, out, n, lines)
+        return out
 
     def tabulate(self, cost: Points, precision: Precision) -> Array:
         flipped, (problems, n, m) = cost.T, cost.shape

@@ -8,7 +8,8 @@ import numpy as np
 from gpuot.backends import load_backend
 from gpuot.backends.costs import Array, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
-from gpuot.backends.numba import cutting, mixing, rows, small, threads
+from gpuot.backends.lines import Line
+from gpuot.backends.numba import cutting, lines, mixing, rows, small, threads
 from gpuot.backends.numba.operands import LOG2_E, Layout, lay_out
 from gpuot.backends.numba.panels import CUTOFFS
 from gpuot.backends.numba.shares import ReceivedShares, column_sums
@@ -142,6 +143,9 @@ class NumbaBackend(HostBackend):
         layout = lay_out(cost.T, _exponents(h, eps, np.float64)[0], LOG2_E / eps, np.float64)
         log_sums, _ = _reduce(layout, groups, np.empty((1, h.shape[1], 0)), _NO_ENTROPY)
         return log_sums * -(eps / LOG2_E)
+
+    def convolve(self, line: Line, h: Array) -> Array:
+        return lines.convolve(line, h)
 
     def sketch(self, cost: Full, h: Array, eps: float, width: int) -> tuple[Array, Array]:
         layout = lay_out(cost, _exponents(h, eps, np.float64)[0], LOG2_E / eps, np.float64)

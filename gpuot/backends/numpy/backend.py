@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuot.backends.costs import Array, Compressed, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
+from gpuot.backends.lines import Line
 from gpuot.backends.protocol import (
     ANDERSON_RIDGE,
     History,
@@ -145,6 +146,17 @@ class NumpyBackend(HostBackend):
         groups = np.split(cost.row_groups.order, cost.row_groups.starts[1:-1])
         column_softmin, shares = softmin(np.stack(list(map(from_rows, groups)), 1), eps, axis=1)
         return Sweep(row_softmin, column_softmin, rounding, ArrayShares(shares))
+
+    def convolve(self, line: Line, h: Array) -> Array:
+        n, exponents = len(h), h.T * line.scale
+        log_sums = np.empty(exponents.shape)
+        for first in range(0, n, line.block):
+            offsets, size = n - 1 + first - np.arange(n), min(line.block, n - first)
+            levels = exponents - line.least[offsets]
+            top = levels.max(axis=1, keepdims=True, initial=-1e300)
+            sums = np.exp2(levels - top) @ line.factors[offsets, :size]
+            log_sums[:, first : first + size] = np.log2(sums) + top
+        return log_sums / line.scale
 
     def sketch(self, cost: Full, h: Array, eps: float, width: int) -> tuple[Array, Array]:
         # Priority sampling: keep the largest of value / uniform, raised to the first one left out.

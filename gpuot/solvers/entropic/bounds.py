@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,32 +14,9 @@ from gpuot.solvers.entropic.problem import TINY, UNREACHABLE, Problem, Side
 SLACK = 2.0**-48  # relative allowance for the rounding in the bounds' own sums
 
 
-class Extent(NamedTuple):
-    """Each problem's least and greatest allowed cost, and whether any pair is forbidden."""
-
-    least: Array
-    greatest: Array
-    forbidden: bool
-
-
-def extent(geometry: Geometry) -> Extent:
-    """One pass over the cost."""
-    problems, n, m = geometry.shape
-    least, greatest = (
-        geometry.backend.asarray(np.full(problems, sign * np.inf)) for sign in (1, -1)
-    )
-    allowed = 0
-    for block in geometry.blocks(np.arange(n)):
-        finite = block.costs < np.inf
-        least = np.minimum(least, block.costs.min(axis=(1, 2)))
-        greatest = np.maximum(greatest, np.where(finite, block.costs, -np.inf).max(axis=(1, 2)))
-        allowed += int(finite.sum())
-    return Extent(least, greatest, allowed < problems * n * m)
-
-
 def contraction(solution: Solution) -> float | None:
     """Birkhoff's bound on the factor by which a plain iteration shrinks the Hilbert distance."""
-    least, greatest, forbidden = extent(solution.problem.geometry)
+    least, greatest, forbidden = solution.problem.geometry.extent()
     factor = (
         1.0 if forbidden else math.tanh(float((greatest - least).max()) / (2 * solution.eps)) ** 2
     )
@@ -132,5 +108,5 @@ def _unit_cost(geometry: Geometry, spare_rows: Array, spare_columns: Array) -> A
     if np.isfinite(by_product).all():
         return by_product
     # Some pairs are forbidden, so go by augmenting paths: each adds one more pair than it removes.
-    least, greatest, _ = extent(geometry)
+    least, greatest, _ = geometry.extent()
     return np.minimum(by_product, greatest + (min(geometry.shape[1:]) - 1) * (greatest - least))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -101,6 +101,8 @@ class Problem:
     target: Side
     symmetric: bool = False
 
+    coupled = False  # whether the batch is really one problem, whose scalars are all the same
+
     @property
     def size(self) -> int:
         """The number of problems."""
@@ -118,12 +120,23 @@ class Problem:
             self.target.marginal, BuiltIn
         )
 
-    def on(self, geometry: Geometry, a: Array, b: Array) -> Self:
+    def centred(self, g: Array) -> Array:
+        """Less its free constant, which would otherwise wander and take digits with it."""
+        if not self.balanced or self.symmetric:
+            return g
+        b = self.target.weights
+        return g - (b * g).sum(axis=1, keepdims=True) / b.sum(axis=1, keepdims=True)
+
+    def joined(self, vectors: Array) -> Array:
+        """One row for each problem that is solved in its own right."""
+        return vectors.reshape(1, -1) if self.coupled else vectors
+
+    def on(self, geometry: Geometry, a: Array, b: Array) -> "Problem":
         """The same kind of problem on other data."""
         source, target = Side(self.source.marginal, a), Side(self.target.marginal, b)
         return replace(self, geometry=geometry, source=source, target=target)
 
-    def single(self, index: int) -> Self:
+    def single(self, index: int) -> "Problem":
         """One problem of the batch."""
         a, b = (side.weights[index : index + 1] for side in (self.source, self.target))
         return self.on(self.geometry.problem(index), a, b)
@@ -141,6 +154,12 @@ class Problem:
             sent = self.source.fold(self.source.update(softmin, eps), eps)
             sweep = operator.sweep(h, sent, Rule(slope=0.0), eps, precision)
         return self.assess(g, sweep, eps), sweep.shares
+
+    def plain_step(self, g: Array, eps: float) -> Array:
+        """The `plain` of an iterate, and no more."""
+        source, target, geometry = self.source, self.target, self.geometry
+        f = source.update(geometry.softmin(target.fold(g, eps), eps), eps)
+        return target.update(geometry.T.softmin(source.fold(f, eps), eps), eps)
 
     def assess(self, g: Array, sweep: Sweep, eps: float) -> Iterate:
         """Work out the marginals, the error and the dual objective from a sweep of `g`."""

@@ -1,19 +1,19 @@
 """The one Sinkhorn loop, at a fixed `eps`.
 
-Each iteration is a sweep, a Newton correction and an Anderson extrapolation. A leap that does not
-raise the dual objective is pulled back toward the plain step, which always does. Decisions about a
-single problem are masks, so that a device need not wait for Python to read them.
+Each iteration is a sweep, a correction of the slow modes and an Anderson extrapolation. A leap that
+does not raise the dual objective is pulled back toward the plain step, which always does. Decisions
+about a single problem are masks, so that a device need not wait for Python to read them.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.backends.protocol import History, Precision, Shares
 from gpuot.solvers.entropic.marginals import KL, Partial
-from gpuot.solvers.entropic.newton import Newton
 from gpuot.solvers.entropic.problem import TINY, Iterate, Operator, Problem
 
 DEPTH = 12  # of Anderson's history
@@ -22,21 +22,36 @@ FIRST_REACH, GROW, SHRINK = 10.0, 3.0, 0.25  # Newton's trust radius, in eps
 MOST_REACH = 1e7
 
 
+class Corrector(Protocol):
+    """Moves the slow modes, which the plain step hardly does."""
+
+    @property
+    def steps_per_read(self) -> int:
+        """See `Backend.steps_per_read`."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether this is a full Newton step."""
+
+    def step(self, iterate: Iterate, from_sweep: Shares | None, reach: Array) -> Array:
+        """The next column potential. `reach` is a trust radius, in `eps`."""
+
+
 @dataclass
 class Sinkhorn:
-    """The loop's settings. `precision` and `newton` may be changed while it runs."""
+    """The loop's settings. `precision` and `corrector` may be changed while it runs."""
 
     problem: Problem
     operator: Operator
     eps: float
     tol: float
     precision: Precision
-    newton: Newton | None
+    corrector: Corrector | None
 
     @property
     def steps_per_read(self) -> int:
         """See `Backend.steps_per_read`."""
-        return (self.newton or self.problem.geometry.backend).steps_per_read
+        return (self.corrector or self.problem.geometry.backend).steps_per_read
 
     def run(self, g: Array) -> Iterator[Iterate]:
         """Yield the best iterate after each sweep. A problem that meets `tol` stays put."""
@@ -44,14 +59,14 @@ class Sinkhorn:
         trial, shares = problem.evaluate(self.operator, g, eps, self.precision)
         best, kept = trial, np.ones_like(trial.dual, dtype=bool)
         reach = np.full_like(trial.dual, FIRST_REACH)
-        history, precision = History.empty(g, DEPTH), self.precision
+        history, precision = History.empty(problem.joined(g), DEPTH), self.precision
         while True:
             yield best
             g = best.plain + RETREAT * (g - best.plain)
             if self.steps_per_read > 1 or kept.any():
                 leap = self._translate(trial, self._leap(trial, shares, reach, history))
                 g = np.where(kept[:, None], leap, g)
-            history.steps[:] *= kept
+            history.steps[:] *= kept[: len(history.steps)]
             del shares  # it is large, and the next sweep makes another
 
             if precision is not self.precision:
@@ -67,15 +82,16 @@ class Sinkhorn:
     def _leap(self, trial: Iterate, shares: Shares | None, reach: Array, history: History) -> Array:
         if self.problem.symmetric:
             step = (trial.f + trial.g) / 2
-        elif self.newton is None:
+        elif self.corrector is None:
             step = trial.plain
         else:
-            step = self.newton.step(trial, shares, reach)
-            if self.newton.exact:  # older steps have nothing to add
+            step = self.corrector.step(trial, shares, reach)
+            if self.corrector.exact:  # older steps have nothing to add
                 return step
         mass = np.maximum(trial.wanted.sum(axis=1, keepdims=True), TINY)
         residual = (step - trial.g) / self.eps * np.sqrt(trial.wanted / mass)
-        return self.problem.geometry.backend.extrapolate(history, step, residual)
+        joined = map(self.problem.joined, (step, residual))
+        return self.problem.geometry.backend.extrapolate(history, *joined).reshape(step.shape)
 
     def _translate(self, trial: Iterate, leap: Array) -> Array:
         """If partial transport's total is the error and is far from changing, go straight there."""

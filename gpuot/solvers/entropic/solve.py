@@ -10,6 +10,7 @@ from gpuot.geometry.scale import spread
 from gpuot.solvers.driver import Monitor
 from gpuot.solvers.entropic.annealing import Annealer, Task
 from gpuot.solvers.entropic.problem import Iterate, Problem
+from gpuot.solvers.entropic.pyramid import Pyramid
 from gpuot.solvers.entropic.starts import Start, coarse_start, flat_start
 
 GUESS_STEPS = 30  # before a warm start is given up as a bad one
@@ -21,9 +22,19 @@ type Together = tuple[Iterate, dict[int, Start]]
 
 
 def solve(
-    problem: Problem, reg: float, tol: float, monitor: Monitor, start: Start | None = None
+    problem: Problem,
+    reg: float,
+    tol: float,
+    monitor: Monitor,
+    start: Start | None = None,
+    *,
+    settles_for: float = 0.0,
 ) -> Iterate:
-    """Solve a batch. The iterate's `error` says which problems met `tol`."""
+    """Solve a batch. The iterate's `error` says which problems met `tol`.
+
+    `settles_for` is for a coupled batch: see `Annealer`.
+    """
+    problem = replace(problem, geometry=problem.geometry.accurate_to(tol))
     task = Task(reg, tol, spread(problem.geometry, reg, by_row=problem.balanced))
     if problem.symmetric and start is None:
         start = Start(np.zeros_like(problem.target.weights, order="C"))
@@ -31,7 +42,11 @@ def solve(
     def alone(index: int, start: Start | None) -> Iterate:
         return _alone(problem.single(index), task, monitor.branch(), start)
 
-    together = _presolved(problem, task, monitor, start) or _in_step(problem, task, monitor, start)
+    if problem.coupled:
+        return _in_step(problem, task, monitor, start, monitor.left, settles_for)
+    together = _presolved(problem, task, monitor, start)
+    if together is None and _better_in_step(problem):
+        together = _in_step(problem, task, monitor, start, SHARED_STEPS), {}
     if together is None:
         parts = [alone(index, start and start.single(index)) for index in range(problem.size)]
         iterate = Iterate._make(map(np.concatenate, zip(*parts, strict=True)))
@@ -77,37 +92,50 @@ def _presolved(
     return problem.assess(presolved.g, sweep, task.reg), reached
 
 
-def _in_step(
-    problem: Problem, task: Task, monitor: Monitor, start: Start | None
-) -> Together | None:
-    """A batch in step: on a device, or where it is many histograms over one cost."""
-    on_device = problem.geometry.backend.steps_per_read > 1
-    shared_kernel = (
-        not on_device and problem.size >= SHARED_FROM and GibbsKernel.fits(problem.geometry)
+def _shares_a_kernel(problem: Problem) -> bool:
+    many = problem.size >= SHARED_FROM or problem.coupled
+    return many and not problem.geometry.backend.on_device and GibbsKernel.fits(problem.geometry)
+
+
+def _better_in_step(problem: Problem) -> bool:
+    """On a device, on a grid, or where it is many histograms over one cost."""
+    geometry = problem.geometry
+    return problem.size > 1 and (
+        geometry.backend.on_device or geometry.coarser() is not None or _shares_a_kernel(problem)
     )
-    if problem.size == 1 or not (on_device or shared_kernel):
-        return None
-    g, eps = start or flat_start(problem, task)
-    annealer = Annealer(problem, task, monitor, shared_kernel)
-    return annealer.anneal(g, eps or task.reg, SHARED_STEPS), {}
+
+
+def _in_step(
+    problem: Problem,
+    task: Task,
+    monitor: Monitor,
+    start: Start | None,
+    steps: int,
+    settles_for: float = 0.0,
+) -> Iterate:
+    pyramid = Pyramid.under(replace(problem, symmetric=False), task)
+    g, eps = start or (pyramid.start if pyramid else flat_start(problem, task))
+    annealer = Annealer(problem, task, monitor, pyramid, settles_for, _shares_a_kernel(problem))
+    return annealer.anneal(g, eps or task.reg, steps)
 
 
 def _alone(problem: Problem, task: Task, monitor: Monitor, start: Start | None) -> Iterate:
     geometry, coarse = problem.geometry.prepare(problem.source.weights, problem.target.weights)
     problem = replace(problem, geometry=geometry)
+    general = replace(problem, symmetric=False)
+    pyramid = Pyramid.under(general, task)
     if start is not None and start.eps is None:
-        annealer = Annealer(problem, task, monitor, maybe_solved=not problem.symmetric)
+        annealer = Annealer(problem, task, monitor, pyramid, maybe_solved=not problem.symmetric)
         guessed = annealer.anneal(start.g, task.reg, GUESS_STEPS)
         error, rounding = float(guessed.error[0]), float(guessed.rounding[0])
         if error <= task.tol or monitor.left <= 0:
             return guessed
         nearly = error < 1e-4 and rounding < task.tol
         start = Start(guessed.g, task.reg) if nearly else None
-    problem = replace(problem, symmetric=False)
     if start is None and coarse is not None and problem.built_in:
-        start = coarse_start(problem, task, coarse, _roughly)
-    start = start or flat_start(problem, task)
-    return Annealer(problem, task, monitor).anneal(start.g, start.eps or task.reg, monitor.left)
+        start = coarse_start(general, task, coarse, _roughly)
+    g, eps = start or (pyramid.start if pyramid else flat_start(general, task))
+    return Annealer(general, task, monitor, pyramid).anneal(g, eps or task.reg, monitor.left)
 
 
 def _roughly(problem: Problem, eps: float, start: Start | None) -> Iterate:

@@ -41,14 +41,23 @@ class SparseNewton(Newton):
         self.width = min(m, detail * max(m, n) // n)  # enough for the columns to get theirs too
 
     def shares(self, iterate: Iterate, from_sweep: Shares | None) -> SparseShares:
-        geometry, eps = self.problem.geometry, self.eps
-        rows, columns, values = geometry.sketch(
-            self.problem.target.fold(iterate.g, eps), eps, self.width
+        geometry = self.problem.geometry
+        return SparseShares(self.sketch(iterate, 0), geometry.shape[1:], geometry.backend)
+
+    def sketch(self, iterate: Iterate, index: int) -> Entries:
+        """The shares of one problem of the batch."""
+        geometry, eps, chosen = (
+            self.problem.geometry.problem(index),
+            self.eps,
+            slice(index, index + 1),
         )
-        _, n, m = geometry.shape
-        values = values * geometry.backend.to_host(iterate.sent)[0, rows]
-        values /= np.maximum(np.bincount(columns, values, m), TINY)[columns]
-        return SparseShares(Entries(rows, columns, values), (n, m), geometry.backend)
+        h, sent = self.problem.target.fold(iterate.g, eps)[chosen], iterate.sent[index]
+        sent = geometry.backend.to_host(sent)
+        rows, columns, values = geometry.sketch(h, eps, self.width)
+        held = sent[rows] > 0
+        rows, columns, values = rows[held], columns[held], values[held] * sent[rows[held]]
+        values /= np.maximum(np.bincount(columns, values, h.shape[1]), TINY)[columns]
+        return Entries(rows, columns, values)
 
     @property
     def steps_per_read(self) -> int:
