@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from benchmarks.workloads import WORKLOADS
-from contenders import PEERS, suits
+from peers import peers_of
 
 HERE = Path(__file__).resolve().parent
 LONGEST = 60.0  # seconds for one solve
@@ -30,7 +30,14 @@ def peer_environment(python):
     folder = HERE / ".venv-peers"
     if not folder.exists():
         subprocess.run([python, "-m", "venv", folder], check=True)
-    install = [folder / "bin" / "python", "-m", "pip", "install", "-qr", HERE / "peers.txt"]
+    install = [
+        folder / "bin" / "python",
+        "-m",
+        "pip",
+        "install",
+        "-qr",
+        HERE / "peers" / "requirements.txt",
+    ]
     subprocess.run(install, check=True, stdout=sys.stderr)
     return folder / "bin" / "python"
 
@@ -65,11 +72,10 @@ def row(name, seed, peers_python):
     times = {}
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(work))
-        for peer in PEERS:
-            if suits(peer, work):
-                limit = min([LONGEST, *(1.2 * seconds + 0.2 for seconds in times.values())])
-                if seconds := run(peers_python, file.name, peer, limit):
-                    times[peer] = seconds
+        for peer in peers_of(work):
+            limit = min([LONGEST, *(1.2 * seconds + 0.2 for seconds in times.values())])
+            if seconds := run(peers_python, file.name, peer, limit):
+                times[peer] = seconds
         ours = run(sys.executable, file.name, "gpuot", LONGEST)
     if ours is None or not times:
         failure = "no peer finished" if ours else "gpuot missed"

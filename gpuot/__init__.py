@@ -1,5 +1,6 @@
 """Computational optimal transport: fast to a checked answer, and never silently wrong."""
 
+from gpuot import plot
 from gpuot.api.barycenters import BarycenterResult, barycenter, barycenter_grid
 from gpuot.api.options import Options
 from gpuot.api.result import Result
@@ -19,6 +20,7 @@ __all__ = [
     "Step",
     "barycenter",
     "barycenter_grid",
+    "plot",
     "solve",
     "solve_grid",
     "solve_sample",

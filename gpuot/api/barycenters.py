@@ -56,6 +56,7 @@ class BarycenterResult(Diagnosed):
 
     Attributes:
         barycenter: Its mass in each cell, or at each column of the cost.
+        potentials: `(f, g)`, for each input: `P_kij = a_ki exp((f_ki + g_kj - C_ij) / reg)`.
         sharpness_error: If debiased, the marginal error of the barycenter's plan to itself.
     """
 
@@ -67,6 +68,12 @@ class BarycenterResult(Diagnosed):
             self._centre *= problem.source.weights[0].sum() / self._centre.sum()
         shaped = self._centre.reshape(call.space.shape(len(self._centre))).copy()
         self.barycenter: Array = settings.placement.deliver(shaped, settings.backend)
+        self.potentials = tuple(
+            settings.placement.deliver(
+                each.reshape(-1, *call.space.shape(each.shape[1])), settings.backend
+            )
+            for each in (solved.f, solved.g)
+        )
         self.sharpness_error: float | None = None
         self._check_marginals(float(solved.rounding.max()))
         if isinstance(problem, DebiasedBarycenter):

@@ -120,6 +120,10 @@ class Grid(Space):
         """Whether the Gibbs kernel is known to be positive definite."""
         return isinstance(self.geometry.cost, Power) and self.geometry.cost.power <= 2
 
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return self.geometry.lattice.spacing
+
     def shape(self, size: int) -> tuple[int, ...]:
         return self.geometry.lattice.shape
 

@@ -68,6 +68,7 @@ class Result(Diagnosed):
     Attributes:
         value: The objective: `<C, P> + reg KL(P | a x b)`, plus any marginal penalties.
         marginal_errors: The marginal error of each problem of a batch.
+        spacing: Between the cells along each axis of a grid; otherwise None.
     """
 
     value_quad = None
@@ -83,6 +84,7 @@ class Result(Diagnosed):
         super().__init__(
             context.settings, monitor, self._solution.eps, context.tol, float(errors.max())
         )
+        self.spacing = context.space.spacing
         self._potentials = self._solution.potentials()
         if not self.marginal_error <= self.tol:
             rounding = max(float(each.iterate.rounding.max()) for each in outcome.solutions)

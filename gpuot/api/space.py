@@ -10,6 +10,11 @@ from gpuot.solvers.entropic.plan import Plan
 class Space:
     """The rows and columns of a cost matrix, which lie nowhere. Results keep their batch axis."""
 
+    @property
+    def spacing(self) -> tuple[float, ...] | None:
+        """Between the cells along each axis, if this is a grid."""
+        return None
+
     def shape(self, size: int) -> tuple[int, ...]:
         """The shape of one number for each of a side's `size` points."""
         return (size,)

@@ -59,8 +59,9 @@ class DenseShares(Shares, Protocol):
 
 def folded(bias: Array, rule: Rule, softmin: Array) -> Array:
     """`bias + rule(softmin)`, with the rows that can send nothing left out."""
-    reachable = np.isfinite(softmin)
-    return np.where(reachable, bias + rule(np.where(reachable, softmin, 0.0)), -np.inf)
+    sent: Array = bias + rule(softmin)
+    np.copyto(sent, -np.inf, where=softmin == np.inf)
+    return sent
 
 
 class Sweep(NamedTuple):
@@ -85,8 +86,8 @@ class History(NamedTuple):
         """Room for `depth` steps on vectors shaped like `like`."""
         problems, size = like.shape
         return cls(
-            np.zeros((problems, depth, size), like=like),
-            np.zeros((problems, depth, size), like=like),
+            np.empty((problems, depth, size), like=like),
+            np.empty((problems, depth, size), like=like),
             np.zeros_like(like, shape=(problems, depth, depth)),
             np.zeros_like(like, shape=(problems,), dtype=np.int64),
         )

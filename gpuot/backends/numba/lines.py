@@ -23,7 +23,7 @@ from gpuot.jit import helper, kernel
 
 NEGLIGIBLE = -56.0
 LOWEST = -1e300  # finite, so that a line with no mass gives no NaN
-PAIRS_PER_CELL = 100  # a typical output's work
+PAIRS_PER_CELL = 50  # a typical output's work
 
 
 def convolve(line: Line, h: Array) -> Array:

@@ -40,7 +40,10 @@ class SeparableGrid(GridGeometry):
         return self._lines[key]
 
     def _through(self, h: Array, lines: list[Line]) -> Array:
-        return -self.lattice.along_axes(h, (partial(self.backend.convolve, line) for line in lines))
+        softmax = self.lattice.along_axes(
+            h, (partial(self.backend.convolve, line) for line in lines)
+        )
+        return np.negative(softmax, out=softmax)
 
     def softmin(self, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         return self._through(h, [self._line(axis, eps) for axis in self.lattice.axes])

@@ -124,17 +124,17 @@ class Annealer:
                 if len(errors) == 1:  # the start is better than a float32 step would leave it
                     iterates = loop.run(g)
                 self.float32_noise, loop.precision, errors = rounding * eps, np.float64, []
-            if stalled and self._refine(loop.corrector):
+            if stalled and self._refine(loop.corrector, eps):
                 loop.corrector, errors = self._corrector(eps), []
+
+    def _smooth(self, eps: float) -> bool:
+        return self.ladder is not None and eps > self.ladder.smooth_from
 
     def _stalled(self, errors: list[float], eps: float) -> bool:
         # Where a sparse Newton step costs many plain ones, wait longer before taking it.
         patience = PATIENCE * self.problem.geometry.backend.steps_per_read
-        if not self.detail and (self.problem.coupled or self.ladder is not None):
-            patience = max(
-                patience,
-                LONG_PATIENCE if self.ladder is None or eps > self.ladder.smooth_from else 0,
-            )
+        if not self.detail and (self._smooth(eps) or (self.problem.coupled and not self.ladder)):
+            patience = LONG_PATIENCE
         return len(errors) > patience and not errors[-1] * STALL < errors[-1 - patience]
 
     def _operator(self, eps: float) -> Operator:
@@ -150,14 +150,16 @@ class Annealer:
             return Multigrid(self.problem, eps, tuple(self.warmer), self.ladder)
         return Newton(self.problem, eps) if self.problem.size == 1 else None
 
-    def _refine(self, corrector: Corrector | None) -> bool:
+    def _refine(self, corrector: Corrector | None, eps: float) -> bool:
         """Go from groups to a sketch, or to a finer sketch, if there is one to go to."""
+        _, n, m = self.problem.geometry.shape
         if isinstance(corrector, SparseNewton):
-            _, n, m = self.problem.geometry.shape
             finer = corrector.width < m and 2 * corrector.width * n <= MOST_SKETCHED
         else:
             one = self.problem.size == 1 or self.problem.coupled
             finer = one and not self.settles_for and not (corrector and corrector.exact)
+            if self._smooth(eps):  # multigrid will get there, in far less memory
+                finer &= FIRST_DETAIL * n * self.problem.size <= 2 * MOST_SKETCHED
         if finer:
             self.detail = 2 * self.detail or FIRST_DETAIL
         return finer

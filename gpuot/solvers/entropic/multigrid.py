@@ -16,7 +16,7 @@ from gpuot.backends.protocol import Shares
 from gpuot.geometry.base import Transfer
 from gpuot.solvers.entropic.problem import TINY, Iterate, Problem
 
-QUADRATURE = 2.4  # the weight of a level's term, for each unit by which `eps` grew
+QUADRATURE = 2.0  # the weight of a level's term, for each unit by which `eps` grew
 PROBE = 3e-3  # in eps: the size of the finite difference that stands for a derivative
 MOST_RATIO = 1.0  # of a shortfall to the mass there; past this, a linear model says nothing
 

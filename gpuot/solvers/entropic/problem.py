@@ -40,7 +40,9 @@ class Side:
 
     def fold(self, potential: Array, eps: float) -> Array:
         """The potential with the weights folded in, as geometries take it."""
-        return potential + eps * self.log_weights
+        folded = eps * self.log_weights
+        folded += potential
+        return folded
 
     def update(self, softmin: Array, eps: float) -> Array:
         """The potential that answers the other side's softmin."""
@@ -50,11 +52,15 @@ class Side:
         """The plan's marginal on this side."""
         if potential is softmin:
             return self.weights
-        return np.exp((potential - softmin) / eps + self.log_weights)
+        # In place, since on a large image new memory costs more than the arithmetic.
+        exponents = potential - softmin
+        exponents *= 1 / eps
+        exponents += self.log_weights
+        return np.exp(exponents, out=exponents)
 
 
 def _size(sent: Array, f: Array, wanted: Array, g: Array) -> Array:
-    return (sent * np.abs(f)).sum(axis=1) + (wanted * np.abs(g)).sum(axis=1)
+    return np.abs(sent * f).sum(axis=1) + np.abs(wanted * g).sum(axis=1)
 
 
 class Iterate(NamedTuple):
@@ -175,7 +181,8 @@ class Problem:
         implied = wanted
         if isinstance(target.marginal, KL):
             implied = np.exp(target.log_weights - g / target.marginal.rho)
-        error = np.abs(received - implied).sum(axis=1) / mass
+        excess = received - implied
+        error = np.abs(excess, out=excess).sum(axis=1) / mass
 
         size = _size(sent, f, wanted, plain)
         rounding = sweep.rounding + FLOAT64_UNIT * (4 * size / (eps * mass) + 4)

@@ -11,7 +11,8 @@ from gpuot.solvers.entropic.multigrid import Level
 from gpuot.solvers.entropic.problem import Problem
 from gpuot.solvers.entropic.starts import Start, flat_start
 
-LEVEL_TOL, LEVEL_STEPS = 3e-3, 40
+TIGHTEST, LOOSEST = 3e-4, 3e-3  # tolerances of a level
+LEVEL_STEPS = 40
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class Pyramid:
         a, b = (
             transfer.restrict(side.weights) for side in (self.problem.source, self.problem.target)
         )
-        small = self.problem.on(geometry.accurate_to(LEVEL_TOL), a, b)
-        task = Task(max(self.task.reg, least_eps), LEVEL_TOL, self.task.spread)
+        tol = min(max(self.task.tol, TIGHTEST), LOOSEST)
+        small = self.problem.on(geometry.accurate_to(tol), a, b)
+        task = Task(max(self.task.reg, least_eps), tol, self.task.spread)
         below = Pyramid.under(small, task)
         g = below.start.g if below else flat_start(small, task).g
         annealer = Annealer(small, task, Monitor(LEVEL_STEPS), below, settles_for=math.inf)

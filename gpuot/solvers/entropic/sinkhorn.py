@@ -16,7 +16,7 @@ from gpuot.backends.protocol import History, Precision, Shares
 from gpuot.solvers.entropic.marginals import KL, Partial
 from gpuot.solvers.entropic.problem import TINY, Iterate, Operator, Problem
 
-DEPTH = 12  # of Anderson's history
+DEPTH, LEAST_DEPTH, HISTORY_BYTES = 12, 6, 2**29  # of Anderson's history
 RETREAT = 0.25  # what is left of a failed leap on the next try
 FIRST_REACH, GROW, SHRINK = 10.0, 3.0, 0.25  # Newton's trust radius, in eps
 MOST_REACH = 1e7
@@ -59,15 +59,18 @@ class Sinkhorn:
         trial, shares = problem.evaluate(self.operator, g, eps, self.precision)
         best, kept = trial, np.ones_like(trial.dual, dtype=bool)
         reach = np.full_like(trial.dual, FIRST_REACH)
-        history, precision = History.empty(problem.joined(g), DEPTH), self.precision
+        depth = min(DEPTH, max(LEAST_DEPTH, HISTORY_BYTES // (2 * g.nbytes)))
+        history, precision = History.empty(problem.joined(g), depth), self.precision
         while True:
             yield best
-            g = best.plain + RETREAT * (g - best.plain)
-            if self.steps_per_read > 1 or kept.any():
-                leap = self._translate(trial, self._leap(trial, shares, reach, history))
-                g = np.where(kept[:, None], leap, g)
+            if self._surely(kept):
+                g = self._leap(trial, shares, reach, history)
+            else:
+                g = best.plain + RETREAT * (g - best.plain)
+                if not self._surely(~kept):
+                    g = np.where(kept[:, None], self._leap(trial, shares, reach, history), g)
             history.steps[:] *= kept[: len(history.steps)]
-            del shares  # it is large, and the next sweep makes another
+            del trial, shares  # they are large, and the next sweep makes others
 
             if precision is not self.precision:
                 # The old iterate must not win on its rounding errors.
@@ -77,9 +80,18 @@ class Sinkhorn:
             reach = np.minimum(
                 reach * np.where(leapt, np.where(kept, GROW, SHRINK), 1.0), MOST_REACH
             )
-            best = trial.where(kept, best)
+            best = trial if self._surely(kept) else trial.where(kept, best)
+
+    def _surely(self, mask: Array) -> bool:
+        """Whether it holds for every problem, if that can be seen without waiting for a device."""
+        return self.steps_per_read == 1 and bool(mask.all())
 
     def _leap(self, trial: Iterate, shares: Shares | None, reach: Array, history: History) -> Array:
+        return self._translate(trial, self._extrapolate(trial, shares, reach, history))
+
+    def _extrapolate(
+        self, trial: Iterate, shares: Shares | None, reach: Array, history: History
+    ) -> Array:
         if self.problem.symmetric:
             step = (trial.f + trial.g) / 2
         elif self.corrector is None:
@@ -89,7 +101,9 @@ class Sinkhorn:
             if self.corrector.exact:  # older steps have nothing to add
                 return step
         mass = np.maximum(trial.wanted.sum(axis=1, keepdims=True), TINY)
-        residual = (step - trial.g) / self.eps * np.sqrt(trial.wanted / mass)
+        residual = step - trial.g
+        residual *= np.sqrt(trial.wanted)
+        residual /= self.eps * np.sqrt(mass)
         joined = map(self.problem.joined, (step, residual))
         return self.problem.geometry.backend.extrapolate(history, *joined).reshape(step.shape)
 
