@@ -13,6 +13,7 @@ import time
 import numpy as np
 
 import gpuot
+from asv_bench.benchmarks.images import GridWork, waves
 from gpuot.backends import load_backend
 from gpuot.backends.costs import Dense, Points
 from gpuot.geometry.cloud import CloudGeometry
@@ -147,6 +148,14 @@ class Bench:
         """The race in 64 dimensions."""
         self.race(64, 1e-1 if self.rehearse else 2e-3)
 
+    def grids(self):
+        """Two images, checked on the host."""
+        work = GridWork(64.0, TOL, *waves((12, 12) if self.rehearse else (1024, 1024)))
+        a, b = map(self.cupy.asarray, (work.a, work.b))
+        seconds, r = self.timed(lambda: gpuot.solve_grid(a, b, reg=work.reg, tol=TOL))
+        error = work.error(*(potential.get() for potential in r.potentials))
+        print(f"- {a.shape} images: {seconds:.3g} s (target 0.1), error {error:.1e}")
+
     def passes(self):
         """Single passes, and a million points."""
         x, y = (side.astype(np.float64)[None] for side in self.clouds(50_000, 3))
@@ -174,7 +183,7 @@ class Bench:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["passes", "low", "high"])
+    parser.add_argument("stage", choices=["passes", "grids", "low", "high"])
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     if arguments.rehearse:

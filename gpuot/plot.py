@@ -61,9 +61,7 @@ def plan(result: Result, ax: "Axes | None" = None) -> "Axes":
         np.add.at(part, rows, _host(result.apply(columns[:, None] == bins)))
         binned[:, bins] = part
     ax = ax or _subplots()
-    shown = ax.imshow(
-        binned, "magma_r", vmin=0, aspect="auto", extent=(-0.5, m - 0.5, n - 0.5, -0.5)
-    )
+    shown = ax.imshow(binned, "Blues", vmin=0, aspect="auto", extent=(-0.5, m - 0.5, n - 0.5, -0.5))
     ax.figure.colorbar(shown, ax=ax, label="mass")
     ax.set(xlabel="target", ylabel="source")
     return ax

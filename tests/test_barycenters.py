@@ -83,6 +83,14 @@ def test_under_a_cell_of_blur(reg, rng):
     assert sharp.value < worse.mean()
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_sharpening_goes_on_where_a_plain_step_raises_the_error(seed):
+    rng = np.random.default_rng(seed)
+    images = [np.kron(image(rng, (6, 8)) ** 3, np.ones((5, 5))) for _ in range(2)]
+    result = gpuot.barycenter_grid(images, normalize=True, tol=1e-4, max_iter=500)
+    assert result.sharpness_error < 5e-3
+
+
 def test_the_unbalanced_debiased_barycenter_is_a_minimum(rng):
     images = np.stack([mass * image(rng, (6, 5), empty=0) for mass in (1, 2, 3)])
     result = gpuot.barycenter_grid(images, WEIGHTS, 0.8, unbalanced=3.0, tol=1e-9)

@@ -46,7 +46,9 @@ def test_a_barycenter_is_the_shape_part_of_the_way(run):
 def test_a_morph_runs_from_one_picture_to_the_other(output, run):
     assert run(f"morph a.png b.png --frames 5 -o {output}") == (0, "")
     for k, frame in enumerate(frames(output)):
-        np.testing.assert_allclose(frame[..., 0], (200 - 25 * k) * disc(8 + 3 * k, 8 + 5 * k), atol=4)
+        np.testing.assert_allclose(
+            frame[..., 0], (200 - 25 * k) * disc(8 + 3 * k, 8 + 5 * k), atol=4
+        )
     assert k == 4
 
 
@@ -54,7 +56,9 @@ def test_a_red_shape_turns_blue_on_its_way(run):
     for name, shape, colour in [("a", disc(8, 8), (240, 0, 0)), ("b", disc(20, 28), (0, 0, 240))]:
         Image.fromarray(np.uint8(shape[..., None] * colour)).save(f"{name}.png")
     run("morph a.png b.png --frames 3 -o out.png")
-    np.testing.assert_allclose(frames("out.png")[1], disc(14, 18)[..., None] * (120, 0, 120), atol=4)
+    np.testing.assert_allclose(
+        frames("out.png")[1], disc(14, 18)[..., None] * (120, 0, 120), atol=4
+    )
 
 
 @pytest.mark.parametrize("kind", ["deep", "palette", "sideways.png", "sideways.tif", "larger"])

@@ -27,7 +27,9 @@ def shift():
 
 def test_a_large_plan_is_binned(shift):
     shown = gpuot.plot.plan(shift).images[0].get_array()
-    np.testing.assert_allclose(shown, shift.plan.reshape(200, 3, 200, 3).sum(axis=(1, 3)), atol=1e-9)
+    np.testing.assert_allclose(
+        shown, shift.plan.reshape(200, 3, 200, 3).sum(axis=(1, 3)), atol=1e-9
+    )
 
 
 def test_arrows_point_across_and_down_in_the_grid_s_units(shift):
@@ -59,7 +61,9 @@ def test_lines_and_volumes_have_strips(shape, rng):
 
 def test_convergence_shows_every_iteration(shift):
     *stages, _ = gpuot.plot.convergence(shift).lines
-    assert [y for line in stages for y in line.get_ydata()] == [s.marginal_error for s in shift.history]
+    assert [y for line in stages for y in line.get_ydata()] == [
+        s.marginal_error for s in shift.history
+    ]
 
 
 def test_a_batch_is_refused():

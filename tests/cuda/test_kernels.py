@@ -7,12 +7,21 @@ import pytest
 
 from gpuot.backends import load_backend
 from gpuot.backends.cupy import launch
+from gpuot.backends.lines import Line
 from gpuot.backends.protocol import Rule
 from tests.test_conformance import assert_close, build, conditional, potential, softmin
 
 pytestmark = pytest.mark.cuda
 
-KINDS = ["sqeuclidean", "sqeuclidean-wide", "cityblock", "dense-float32", "sparse", "tensor"]
+KINDS = [
+    "sqeuclidean",
+    "sqeuclidean-wide",
+    "cityblock",
+    "dense-float32",
+    "sparse",
+    "tensor",
+    "lines",
+]
 
 
 @pytest.fixture
@@ -27,8 +36,19 @@ def state(request, monkeypatch):
     return state
 
 
+def check_lines(n, lines):
+    kernels, offsets = load_backend("cupy"), np.arange(1 - n, n)
+    h, costs = 50 * np.random.default_rng(3).random((n, lines)), np.square(offsets - 0.5)
+    actual = kernels.convolve(Line.of(costs, 9.0, kernels.asarray), kernels.asarray(h))
+    C = costs[n - 1 + np.arange(n)[:, None] - np.arange(n)]
+    assert_close(kernels, actual, -softmin(C[None], h.T, 9.0), 1e-11)
+    return kernels.to_host(actual)
+
+
 def check(kind, monkeypatch, n=515, m=300):
     """Both passes of a sweep, an average and a table. Returns the raw results."""
+    if kind == "lines":
+        return check_lines(n // 10, m // 8)
     monkeypatch.setenv("GPUOT_TENSOR_CORES", str(int(kind == "tensor")))
     kernels, rng, eps = load_backend("cupy"), np.random.default_rng(3), 0.05
     if kind in ("tensor", "sqeuclidean-wide"):
@@ -89,6 +109,7 @@ def test_under_a_sanitizer(kind, sanitizer, state, monkeypatch):
         ("stored.cu", "smaller(first + r, n - 1)", "(first + r)", "dense-float32", "address"),
         ("sparse.cu", "  row.join_lanes", "  if (i < n) row.join_lanes", "sparse", None),
         ("tensor.cu", "words[4]", "words[1]", "tensor", None),
+        ("lines.cu", "t < block && first + t < n", "t < block", "lines", "address"),
         ("softmax.cuh", "  recent *= shrink;", "", "dense-float32", None),
     ],
 )

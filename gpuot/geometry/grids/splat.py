@@ -4,16 +4,15 @@ Each cell is a box that stretches with the field and is then shared out by overl
 leaves no gaps, and a shift by whole cells changes nothing.
 """
 
-import itertools
 import math
 
 import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.geometry.grids.lattice import Lattice
+from gpuot.jit import helper, kernel
 
 NARROWEST, WIDEST = 0.5, 32  # boxes, in cells
-DUST = 1e-12  # of the greatest cell: what the running sums leave where there is nothing
 
 
 def _widths(steps: Array, axis: int, periodic: bool) -> Array:
@@ -28,34 +27,35 @@ def _widths(steps: Array, axis: int, periodic: bool) -> Array:
 
 def splat(lattice: Lattice, image: Array, moves: Array) -> Array:
     """The image after each cell has moved by its entry in the (*shape, axes) `moves`."""
-    held, margins = np.nonzero(image), []
-    edges: list[list[tuple[Array, Array]]] = []
-    for axis, (n, periodic) in enumerate(zip(lattice.shape, lattice.periodic, strict=True)):
+    held, absent = np.nonzero(image), 3 - len(lattice.shape)
+    # The kernel always sees three axes.
+    lows, highs = np.zeros((3, len(held[0]))), np.ones((3, len(held[0])))
+    for axis, periodic in enumerate(lattice.periodic):
         steps = moves[..., axis] / lattice.spacing[axis]
-        widths, centres = _widths(steps, axis, periodic)[held], held[axis] + steps[held]
-        margins.append(margin := math.ceil(widths.max(initial=1) / 2) + 1)
-        centres = (centres % n if periodic else centres.clip(0, n - 1)) + margin + 0.5
-        # A box is the running sum of a step up and a step down, each shared between two cells.
-        edges.append(taps := [])
-        for sign in (1, -1):
-            past, cell = np.modf(centres - sign * widths / 2)
-            first = cell.astype(np.intp)
-            taps += [(first, sign * (1 - past) / widths), (first + 1, sign * past / widths)]
+        halves, centres = _widths(steps, axis, periodic)[held] / 2, held[axis] + steps[held] + 0.5
+        lows[absent + axis], highs[absent + axis] = centres - halves, centres + halves
+    canvas = np.zeros((1,) * absent + lattice.shape)
+    _share_out(image[held], lows, highs, (False,) * absent + lattice.periodic, canvas)
+    return canvas.reshape(lattice.shape)
 
-    shape = [n + 2 * margin + 1 for n, margin in zip(lattice.shape, margins, strict=True)]
-    canvas, masses = np.zeros(math.prod(shape)), image[held]
-    for corner in itertools.product(*edges):
-        cells, shares = zip(*corner, strict=True)
-        canvas += np.bincount(
-            np.ravel_multi_index(cells, shape), masses * math.prod(shares), len(canvas)
-        )
-    canvas = canvas.reshape(shape)
-    for axis, (n, periodic) in enumerate(zip(lattice.shape, lattice.periodic, strict=True)):
-        lines = np.moveaxis(canvas.cumsum(axis), axis, 0)
-        cells = np.arange(len(lines)) - margins[axis]
-        inside = lines[margins[axis] : margins[axis] + n]
-        for at in np.flatnonzero((cells < 0) | (cells >= n)):
-            inside[cells[at] % n if periodic else cells[at].clip(0, n - 1)] += lines[at]
-        canvas = np.moveaxis(inside, 0, axis)
-    canvas = np.where(canvas > DUST * canvas.max(), canvas, 0.0)
-    return canvas * (masses.sum() / (canvas.sum() or 1.0))
+
+@helper
+def _overlap(low: float, high: float, cell: int, n: int, periodic: bool) -> tuple[int, float]:
+    """Where a cell of the endless line lands, and its share of a box. Nothing passes an edge."""
+    share = (min(high, cell + 1) - max(low, cell)) / (high - low)
+    return cell % n if periodic else min(max(cell, 0), n - 1), share
+
+
+@kernel
+def _share_out(
+    masses: Array, lows: Array, highs: Array, periodic: tuple[bool, ...], canvas: Array
+) -> None:
+    for box in range(len(masses)):
+        low, high = lows[:, box], highs[:, box]
+        for i in range(math.floor(low[0]), math.ceil(high[0])):
+            z, deep = _overlap(low[0], high[0], i, canvas.shape[0], periodic[0])
+            for j in range(math.floor(low[1]), math.ceil(high[1])):
+                y, tall = _overlap(low[1], high[1], j, canvas.shape[1], periodic[1])
+                for k in range(math.floor(low[2]), math.ceil(high[2])):
+                    x, wide = _overlap(low[2], high[2], k, canvas.shape[2], periodic[2])
+                    canvas[z, y, x] += masses[box] * deep * tall * wide

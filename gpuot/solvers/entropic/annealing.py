@@ -22,6 +22,7 @@ COOLING = 5.0  # about what eps is divided by from one stage to the next
 STEPS_PER_STAGE = 100
 NEAR_ROUNDING = 30  # a stall within this factor of the rounding error is the end
 FIRST_DETAIL, MOST_SKETCHED = 24, 2**22
+MOST_SMOOTH, MOST_JOINT = 2**18, 2**15  # rows, for a sparse step where the plan is not sparse
 LONG_PATIENCE = 40
 PATIENCE, STALL = 8, 4.0  # the loop has stalled if in so many steps the error falls less than this
 
@@ -159,7 +160,9 @@ class Annealer:
             one = self.problem.size == 1 or self.problem.coupled
             finer = one and not self.settles_for and not (corrector and corrector.exact)
             if self._smooth(eps):  # multigrid will get there, in far less memory
-                finer &= FIRST_DETAIL * n * self.problem.size <= 2 * MOST_SKETCHED
+                finer &= n * self.problem.size <= (
+                    MOST_JOINT if self.problem.coupled else MOST_SMOOTH
+                )
         if finer:
             self.detail = 2 * self.detail or FIRST_DETAIL
         return finer

@@ -86,6 +86,10 @@ class DebiasedBarycenter(Barycenter):
 
     sharpening: bool = True
 
+    @property
+    def has_objective(self) -> bool:
+        return not self.sharpening
+
     def on(self, geometry: Geometry, a: Array, b: Array) -> Problem:
         # A coarse level only has to move mass between regions, which the factor does not do.
         return Barycenter(geometry, self.source, self.target).on(geometry, a, b)

@@ -7,7 +7,6 @@ import numpy as np
 from gpuot.backends.costs import Array
 from gpuot.geometry.grids.base import GridGeometry
 from gpuot.geometry.grids.lattice import Lattice
-from gpuot.geometry.grids.splat import splat
 from gpuot.solvers.driver import Monitor
 from gpuot.solvers.entropic.marginals import Exact
 from gpuot.solvers.entropic.plan import Plan
@@ -36,6 +35,8 @@ class End(NamedTuple):
 
     def moved(self, lattice: Lattice, share: float) -> Array:
         """The images, so much of the way."""
+        from gpuot.geometry.grids.splat import splat  # it imports Numba
+
         return np.stack(
             [splat(lattice, image, share * moves) for image, moves in zip(*self, strict=True)]
         )

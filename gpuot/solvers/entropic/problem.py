@@ -110,6 +110,11 @@ class Problem:
     coupled = False  # whether the batch is really one problem, whose scalars are all the same
 
     @property
+    def has_objective(self) -> bool:
+        """Whether the plain step raises `dual`. If not, only the error can judge a leap."""
+        return True
+
+    @property
     def size(self) -> int:
         """The number of problems."""
         return len(self.source.weights)

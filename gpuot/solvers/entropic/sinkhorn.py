@@ -66,7 +66,7 @@ class Sinkhorn:
             if self._surely(kept):
                 g = self._leap(trial, shares, reach, history)
             else:
-                g = best.plain + RETREAT * (g - best.plain)
+                g = best.plain + (RETREAT * (g - best.plain) if problem.has_objective else 0.0)
                 if not self._surely(~kept):
                     g = np.where(kept[:, None], self._leap(trial, shares, reach, history), g)
             history.steps[:] *= kept[: len(history.steps)]
@@ -77,6 +77,8 @@ class Sinkhorn:
                 best, precision = best._replace(dual_noise=64 * best.dual_noise), self.precision
             trial, shares = problem.evaluate(self.operator, g, eps, precision)
             leapt, kept = kept, self._is_better(trial, best)
+            if not problem.has_objective:  # the plain step may raise the error, and must be taken
+                kept |= ~leapt & np.isfinite(trial.error) & ~(best.error <= self.tol)
             reach = np.minimum(
                 reach * np.where(leapt, np.where(kept, GROW, SHRINK), 1.0), MOST_REACH
             )
