@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numba
 from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import register_jitable
 
 # Not `fastmath=True`: infinities carry meaning here (zero weights, forbidden pairs).
 OPTIONS: dict[str, Any] = {
@@ -45,3 +46,8 @@ def kernel[F: Callable[..., Any]](function: F) -> F:
 def helper[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only other compiled functions call."""
     return cast(F, numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
+
+
+def shared[F: Callable[..., Any]](function: F) -> F:
+    """Let compiled functions call a function that stays plain Python for everyone else."""
+    return cast(F, register_jitable(**OPTIONS)(function))

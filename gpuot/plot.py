@@ -76,6 +76,8 @@ def displacement(result: Result, ax: "Axes | None" = None) -> "Axes":
     ax = ax or _subplots()
     if spacing is None:
         starts = _host(result.interpolate(0))
+        if result.reg is None:  # an arrow for each entry of the plan
+            moves, masses = _host(result.interpolate(1)), result.sparse_plan.data
         ax.scatter(starts[:, 0], starts[:, 1], s=6, color="0.3", label="source")
         ax.scatter(moves[:, 0], moves[:, 1], s=6, color="C0", label="mapped")
         ax.legend()
@@ -101,6 +103,8 @@ def displacement(result: Result, ax: "Axes | None" = None) -> "Axes":
 def interpolation(result: Result, frames: int = 7) -> "list[Axes]":
     """A strip of `interpolate(t)` from 0 to 1, on one scale. Points show their first two axes."""
     masses, times = _masses(result)[0], np.linspace(0, 1, count(frames, "frames", 2))
+    if result.reg is None and result.spacing is None:
+        masses = result.sparse_plan.data
     shown = [_host(result.interpolate(t)) for t in times]
     axes = _subplots(len(times), figsize=(1.7 * len(times), 2), sharex=True, sharey=True)
     for ax, t, frame in zip(axes, times, shown, strict=True):

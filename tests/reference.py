@@ -115,7 +115,12 @@ def exact(C, a=None, b=None, mass=None):
     allowed = np.isfinite(C).ravel()
     sums, total = sums.tocsc()[:, allowed], [(1 - 1e-13) * a.sum() if mass is None else mass]
     return linprog(
-        C.ravel()[allowed], sums, np.append(a, b), np.ones((1, allowed.sum())), total
+        C.ravel()[allowed],
+        sums,
+        np.append(a, b),
+        np.ones((1, allowed.sum())),
+        total,
+        options={"presolve": False},
     ).fun
 
 

@@ -46,12 +46,23 @@ def test_error_case(case, backend):
         call(case, backend=backend)
 
 
+@select(lambda case: "reg" not in case["args"] and "error" not in case["expect"])
+def test_exact_case(case, backend):
+    options = {} if case["call"] == "solve_gaussian" else {"backend": backend}
+    result, expected = call(case, **options), case["expect"]
+    assert result.converged
+    for field in expected.keys() & {"value", "value_linear"}:
+        wanted = pytest.approx(expected[field], rel=expected["rtol"], abs=expected["atol"])
+        assert getattr(result, field) == wanted
+
+
 # With a cost of 1e25, rounding in the weights alone keeps the bounds apart.
 @select(
     lambda case: (
         "reg" not in case["args"]
         and "error" not in case["expect"]
         and case["id"] != "huge-finite-costs"
+        and case["call"] in ("solve", "solve_sample", "solve_grid")
     )
 )
 def test_proximal_steps_reach_the_exact_case(case, backend):

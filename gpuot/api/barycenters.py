@@ -9,16 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuot.api.diagnosis import Diagnosed, warned
-from gpuot.api.entropic import Reg, read_reg, solve_entropic
-from gpuot.api.feasibility import reach
+from gpuot.api.entropic import read_reg, solve_entropic
+from gpuot.api.feasibility import check_one_mass, reach
 from gpuot.api.grids import (
-    MOST_AXES,
     Grid,
     GridMetric,
     Periodic,
     Spacing,
-    read_images,
     read_lattice,
+    read_stack,
 )
 from gpuot.api.inputs import (
     SAME_MASS,
@@ -26,12 +25,12 @@ from gpuot.api.inputs import (
     as_numbers,
     as_weights,
     checked_weights,
-    first,
     stacked,
 )
 from gpuot.api.matrices import Given, read_matrix
 from gpuot.api.options import Options, Settings, read_options
 from gpuot.api.placement import Placement, on_host
+from gpuot.api.posing import Call, Reg
 from gpuot.api.progress import reporting
 from gpuot.api.space import Space
 from gpuot.backends.costs import Array
@@ -62,7 +61,7 @@ class BarycenterResult(Diagnosed):
 
     def __init__(self, call: _Call, problem: Barycenter, solved: Iterate, monitor: Monitor) -> None:
         settings, eps, tol = call.settings, call.reg, call.tol
-        super().__init__(settings, monitor, eps, tol, float(solved.error.max()))
+        super().__init__(settings, monitor, "sinkhorn", eps, tol, float(solved.error.max()))
         self._call, self._problem, self._centre = call, problem, problem.centre(solved, eps)[0]
         if problem.shared.rho == math.inf:
             self._centre *= problem.source.weights[0].sum() / self._centre.sum()
@@ -92,7 +91,9 @@ class BarycenterResult(Diagnosed):
             if cost.loan is not None:
                 cost.loan.check_unchanged()
             debias = isinstance(problem, DebiasedBarycenter)
-            values = warned(solve_entropic(cost, (a, b), space, eps, settings, debias=debias)).value
+            values = warned(
+                solve_entropic(Call(cost, (a, b), space, settings), eps, debias=debias)
+            ).value
         return float(values @ settings.backend.to_host(problem.shared.shares)[:, 0])
 
     def __repr__(self) -> str:
@@ -115,7 +116,7 @@ def barycenter(
         reg: The weight of each plan's entropy, in cost units, or `"auto"`.
         **options: `unbalanced`, `tol`, `backend`, `max_iter` and `progress`.
     """
-    settings = _read_options(options, _first(M), _first(histograms))
+    settings = _read_options(options, M, histograms)
     with settings.backend.running():
         if _is_list_of(M, 2):
             M, histograms = _padded(M, histograms)
@@ -128,7 +129,7 @@ def barycenter(
                 f"({cost.batch or 'K'}, {n})"
             )
         inputs = checked_weights(given, given, "histograms", 1)
-        shares = _read_shares(weights, len(given), "histograms")
+        shares = read_shares(weights, len(given), "histograms")
         if cost.batch not in (None, 1) and not shares.all():
             cost = read_matrix(as_numbers(M, "M")[np.flatnonzero(shares)], settings.backend)
         result = _solve(cost, inputs, "histograms", shares, Space(), reg, settings, None)
@@ -160,29 +161,19 @@ def barycenter_grid(
         normalize: Scale every image to mass 1 first.
         **options: `unbalanced`, `tol`, `backend`, `max_iter` and `progress`.
     """
-    settings = _read_options(options, _first(images))
+    settings = _read_options(options, images)
     with settings.backend.running():
-        given = stacked(images, "images")
-        if not 2 <= given.ndim <= MOST_AXES + 1 or not given.size:
-            raise ValueError(
-                f"images has shape {given.shape}, but it needs one or more arrays of 1, 2 or 3 axes"
-            )
-        grid = Grid.read(read_lattice(given.shape[1:], spacing, periodic), metric, settings)
+        shape, inputs = read_stack(images, "images", normalize=normalize)
+        grid = Grid.read(read_lattice(shape, spacing, periodic), metric, settings)
         if debias and not grid.can_debias:
             raise ValueError("debias needs a named metric, or a power up to 2: set debias=False")
-        inputs = read_images(given, images, "images", given.ndim - 1, normalize=normalize)
         step_cost = grid.geometry.step_cost
         reg = step_cost if isinstance(reg, str) and reg == "auto" and step_cost else reg
-        shares = _read_shares(weights, len(given), "images")
+        shares = read_shares(weights, len(inputs.array), "images")
         result = _solve(
             grid.cost, inputs, "images", shares, grid, reg, settings, step_cost if debias else None
         )
     return warned(result)
-
-
-def _first(value: Any) -> Any:
-    """What shows where a list of arrays lives."""
-    return value[0] if isinstance(value, list | tuple) and value else value
 
 
 def _is_list_of(value: Any, axes: int) -> bool:
@@ -221,7 +212,8 @@ def _read_options(options: Options, *arrays: Any) -> Settings:
     return settings
 
 
-def _read_shares(weights: Any, count: int, name: str) -> Array:
+def read_shares(weights: Any, count: int, name: str) -> Array:
+    """How much each of a barycenter's inputs counts, on the host."""
     given = as_weights(weights, "weights", count, f"there are {count} {name}").array
     if given.ndim != 1:
         raise ValueError(f"weights has shape {given.shape}, but it needs shape ({count},)")
@@ -230,12 +222,8 @@ def _read_shares(weights: Any, count: int, name: str) -> Array:
 
 def _one_mass(inputs: Weights, name: str) -> Array:
     masses = inputs.array.sum(axis=1)
-    unequal = ~(np.abs(masses / masses[0] - 1) <= inputs.rounding)
-    if unequal.any():
-        raise ValueError(
-            f"{name}[0] has mass {float(masses[0]):.9g} and {name}{first(unequal)} has mass "
-            f"{float(masses[unequal.argmax()]):.9g}: normalize them, or set unbalanced"
-        )
+    names = [f"{name}[{k}]" for k in range(len(masses))]
+    check_one_mass(on_host(masses), names, inputs.rounding)
     return inputs.array * (masses.mean() / masses)[:, None]
 
 
@@ -276,7 +264,7 @@ def _solve(
     cells = _usable_columns(cost, a, name, balanced=rho == math.inf)
     kind = Barycenter if step_cost is None else DebiasedBarycenter
     problem = kind(cost.geometry, Side(marginal, a), Side(Shared(shares[:, None], rho), cells))
-    eps = read_reg(reg, problem, settings.method)
+    eps = read_reg(reg, problem)
     tol = settings.tol or (1e-4 if cost.single and inputs.single else 1e-6)
     with reporting(settings.progress, eps, tol) as report:
         monitor = Monitor(settings.max_iter, report)

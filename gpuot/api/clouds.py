@@ -16,8 +16,11 @@ from gpuot.backends.costs import Array, Points
 from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Geometry
 from gpuot.geometry.cloud import CloudGeometry
+from gpuot.geometry.dense import DenseGeometry
 from gpuot.geometry.function import FunctionGeometry
+from gpuot.solvers.answer import Coupling
 from gpuot.solvers.entropic.plan import Plan
+from gpuot.solvers.exact.plan import SparsePlan
 
 type Metric = str | float | Callable[[Array, Array], ArrayLike]
 
@@ -82,39 +85,82 @@ class Clouds(Space):
             )
         batch = batch_size(**{source.name: source.batch, target.name: target.batch})
         x, y = (self._placed(cloud, batch or 1) for cloud in (source, target))
-        geometry: Geometry
-        forbids = False
+        geometry = self._geometry(x, y, cached=cached)
+        forbids = isinstance(geometry, DenseGeometry) and bool(geometry.cost.matrix.max() == np.inf)
+        return Given(geometry, batch, source.single and target.single, forbids)
+
+    def _geometry(self, x: Array, y: Array, *, cached: bool) -> Geometry:
+        backend = self.backend
         if callable(self.metric):
             geometry = FunctionGeometry(
-                _Checked(self.metric, self.placement, self.backend), x, y, self.backend
+                _Checked(self.metric, self.placement, backend), x, y, backend
             )
-            if cached and math.prod(geometry.shape) * 8 <= self.backend.cache_bytes():
-                geometry = geometry.tabulated()
-                forbids = bool(geometry.cost.matrix.max() == np.inf)
-        else:
-            norm, power = norm_and_power(self.metric)
-            check_reach(float(max(x.max(), y.max()) - min(x.min(), y.min())), power)
-            geometry = CloudGeometry(Points(x, y, norm, power), self.backend)
-        return Given(geometry, batch, source.single and target.single, forbids)
+            fits = math.prod(geometry.shape) * 8 <= backend.cache_bytes()
+            return geometry.tabulated() if cached and fits else geometry
+        norm, power = norm_and_power(self.metric)
+        check_reach(float(max(x.max(), y.max()) - min(x.min(), y.min())), power)
+        return CloudGeometry(Points(x, y, norm, power), backend)
 
     def within(self) -> tuple[Geometry, Geometry]:
         sources, targets = replace(self, target=self.source), replace(self, source=self.target)
         return sources.read().geometry, targets.read().geometry
 
-    def map(self, plan: Plan, points: Any, *, batched: bool) -> Array:
+    @property
+    def is_metric(self) -> bool:
+        return not callable(self.metric)
+
+    def map(self, plan: Coupling, points: Any, *, batched: bool) -> Array:
         if points is None:
-            return self.interpolate(plan, 1.0)
+            return self._shaped(self._targets(plan))
         source = Cloud.read(points, "points", self.backend)
-        if source.batch not in (None, len(plan.column) if batched else None):
+        if source.batch not in (None, plan.shape[0] if batched else None):
             raise ValueError(f"points has shape {source.shape}, which does not fit this batch")
         clouds = replace(self, source=source)
         geometry = clouds.read(cached=False).geometry
+        if not isinstance(plan, Plan):
+            return clouds._shaped(self._carried(plan, source.points))
         sizes = (np.ones_like(plan.column, shape=(1, size)) for size in geometry.shape[1:])
-        return clouds.interpolate(replace(plan, geometry=geometry.for_products(*sizes)), 1.0)
+        return clouds._shaped(self._targets(replace(plan, geometry=geometry.for_products(*sizes))))
 
-    def interpolate(self, plan: Plan, t: float) -> Array:
-        moved = (1 - t) * self.source.points + t * plan.row_means(self.target.points)
-        return moved[..., 0] if len(self.source.shape) == 1 else moved
+    def _targets(self, plan: Coupling) -> Array:
+        return plan.row_means(self.target.points)
+
+    def _steps(self, starts: Array, ends: Array) -> Array:
+        return ends - starts
+
+    def _carried(self, plan: Coupling, points: Array) -> Array:
+        """Each point moves as the nearest source with any mass does."""
+        from scipy.spatial import KDTree
+
+        moves = self._steps(self.source.points, self._targets(plan))
+        host = (
+            self.backend.to_host(each)
+            for each in (self.source.points, points, moves, plan.row_sums())
+        )
+        sources, points, moves, masses = (
+            np.broadcast_to(each, (len(moves), *each.shape[1:])) for each in host
+        )
+        moved = []
+        for x, new, move, mass in zip(sources, points, moves, masses, strict=True):
+            held = mass >= min(mass.max(), 1e-300)
+            moved.append(new + move[held][KDTree(x[held]).query(new)[1]])
+        return self.backend.asarray(np.stack(moved))
+
+    def interpolate(self, plan: Coupling, t: float) -> Array:
+        starts, ends = self.source.points, self.target.points
+        if isinstance(plan, SparsePlan):
+            entries = plan.by_problem()
+            starts, ends = (
+                side[np.arange(len(entries))[:, None] % len(side), indices[entries]]
+                for side, indices in ((starts, plan.rows), (ends, plan.columns))
+            )
+        else:
+            ends = self._targets(plan)
+        steps = self._steps(starts, ends)
+        return self._shaped(starts + t * steps if t < 0.5 else ends - (1 - t) * steps)
+
+    def _shaped(self, points: Array) -> Array:
+        return points[..., 0] if len(self.source.shape) == 1 else points
 
     def _placed(self, cloud: Cloud, problems: int) -> Array:
         points = cloud.points

@@ -19,12 +19,18 @@ class Diagnosed:
     """
 
     def __init__(
-        self, settings: Settings, monitor: Monitor, reg: float, tol: float, marginal_error: float
+        self,
+        settings: Settings,
+        monitor: Monitor,
+        method: str,
+        reg: float | None,
+        tol: float,
+        marginal_error: float,
     ) -> None:
         self.marginal_error, self.reg, self.tol = marginal_error, reg, tol
         self.history: list[Step] = monitor.history
         self.n_iter: int = len(monitor.history)
-        self.method: str = settings.method
+        self.method = method
         self.backend: str = settings.backend.name
         self.status = "converged"
         self._max_iter = settings.max_iter
@@ -35,17 +41,18 @@ class Diagnosed:
         return self.status == "converged"
 
     def _fall_short(self, reached: str, *, by_rounding: bool) -> None:
-        cause = f"it stopped at max_iter={self._max_iter}. Raise max_iter, tol or reg"
+        cause = f"it stopped at max_iter={self._max_iter}. Raise max_iter"
+        cause += ", tol or reg" if self.reg else " or tol"
         if by_rounding and self.n_iter < self._max_iter:
-            cause = "float64 can resolve no more at this reg. "
-            cause += "Raise tol or reg, or shrink the largest costs"
+            cause = "float64 can resolve no more" + " at this reg" * bool(self.reg)
+            cause += ". Raise tol" + " or reg" * bool(self.reg) + ", or shrink the largest costs"
         self.status = f"not converged: {reached}, and {cause}."
 
-    def _check_marginals(self, rounding: float, *, by_rounding: bool = False) -> None:
+    def _check_marginals(self, rounding: float) -> None:
         if not self.marginal_error <= self.tol:
             self._fall_short(
                 f"the marginal error is {self.marginal_error:.2g}, above tol={self.tol:g}",
-                by_rounding=by_rounding or not NEAR_ROUNDING * rounding < self.marginal_error,
+                by_rounding=not NEAR_ROUNDING * rounding < self.marginal_error,
             )
 
     def _described(self, answer: str) -> str:
@@ -53,7 +60,7 @@ class Diagnosed:
             f"{type(self).__name__}({answer}, converged={self.converged}, "
             f"marginal_error={self.marginal_error:.2g}, n_iter={self.n_iter}, "
             f"status={self.status!r}, method={self.method!r}, backend={self.backend!r}, "
-            f"reg={self.reg:.6g})"
+            f"reg={self.reg and format(self.reg, '.6g')})"
         )
 
 

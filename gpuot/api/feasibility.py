@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuot.api.placement import on_host
 from gpuot.backends.costs import Array
 from gpuot.geometry.base import Geometry
 from gpuot.solvers.entropic.marginals import Exact, Marginal, Partial
@@ -24,6 +25,8 @@ def settle_masses(
         return (source, Partial(min(target.mass, most))), None
     if not isinstance(source, Exact) or not isinstance(target, Exact):
         return marginals, None
+    if (mass_a == mass_b).all():
+        return marginals, None
     ratio = mass_a / mass_b
     unequal = ~(np.abs(ratio - 1) <= rounding)
     if unequal.any():
@@ -36,12 +39,27 @@ def settle_masses(
     return marginals, ratio
 
 
+def check_one_mass(
+    masses: Array,
+    names: list[str],
+    rounding: float,
+    remedy: str = "normalize them, or set unbalanced",
+) -> None:
+    """Refuse several measures, unless their totals differ only by rounding."""
+    unequal = ~(np.abs(masses / masses[0] - 1) <= rounding)
+    if unequal.any():
+        at = int(unequal.argmax())
+        raise ValueError(
+            f"{names[0]} has mass {masses[0]:.9g} and {names[at]} has mass {masses[at]:.9g}: "
+            f"{remedy}"
+        )
+
+
 def check_feasible(
     geometry: Geometry, marginals: tuple[Marginal, Marginal], a: Array, b: Array
 ) -> None:
     """For a cost with forbidden pairs."""
-    to_host = geometry.backend.to_host
-    for index, weights in enumerate(zip(to_host(a), to_host(b), strict=True)):
+    for index, weights in enumerate(zip(on_host(a), on_host(b), strict=True)):
         if (cause := _obstacle(geometry.problem(index), marginals, *weights)) is not None:
             which = f"problem {index}" if len(a) > 1 else "the problem"
             raise ValueError(f"{which} is infeasible: with the pairs that are forbidden, {cause}")

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuot.api.clouds import check_reach, norm_and_power
-from gpuot.api.inputs import Weights, as_finite, as_numbers, checked_weights, positive
+from gpuot.api.inputs import Weights, as_finite, as_numbers, checked_weights, positive, stacked
 from gpuot.api.matrices import Given, check_costs
 from gpuot.api.options import Settings
 from gpuot.api.placement import on_host
@@ -19,8 +19,10 @@ from gpuot.geometry.grids.base import GridGeometry, Power
 from gpuot.geometry.grids.convolved import ConvolvedGrid
 from gpuot.geometry.grids.lattice import Lattice
 from gpuot.geometry.grids.separable import SeparableGrid
+from gpuot.solvers.answer import Coupling
 from gpuot.solvers.entropic.morph import Morph
 from gpuot.solvers.entropic.plan import Plan
+from gpuot.solvers.exact.plan import SparsePlan
 
 type GridMetric = str | float | Callable[[Array], ArrayLike]
 type Spacing = float | Sequence[float]
@@ -36,6 +38,16 @@ def read_images(array: Array, given: Any, name: str, axes: int, *, normalize: bo
         weights.array[...] /= weights.array.max(axis=-1, keepdims=True)  # the sum might overflow
         weights.array[...] /= weights.array.sum(axis=-1, keepdims=True)
     return weights
+
+
+def read_stack(images: Any, name: str, *, normalize: bool) -> tuple[tuple[int, ...], Weights]:
+    """A list or a stack of images: the shape of one, and a row of weights for each."""
+    given = stacked(images, name)
+    if not 2 <= given.ndim <= MOST_AXES + 1 or not given.size:
+        raise ValueError(
+            f"{name} has shape {given.shape}, but it needs one or more arrays of 1, 2 or 3 axes"
+        )
+    return given.shape[1:], read_images(given, images, name, given.ndim - 1, normalize=normalize)
 
 
 def common_shape(a: Array, b: Array, *, batch: bool) -> tuple[int, ...]:
@@ -130,9 +142,21 @@ class Grid(Space):
     def within(self) -> tuple[GridGeometry, GridGeometry]:
         return self.geometry, self.geometry
 
-    def map(self, plan: Plan, points: Any, *, batched: bool) -> Array:
+    @property
+    def is_metric(self) -> bool:
+        return isinstance(self.geometry.cost, Power)
+
+    def _mean_moves(self, plan: Coupling) -> Array:
         geometry, lattice = self.geometry, self.geometry.lattice
-        moves = geometry.mean_displacement(plan.column, plan.eps)
+        if isinstance(plan, Plan):
+            return geometry.mean_displacement(plan.column, plan.eps)
+        problems, rows, columns, shares = cast(SparsePlan, plan).conditional
+        moves = np.zeros((*plan.shape[:2], len(lattice.shape)))
+        np.add.at(moves, (problems, rows), shares[:, None] * lattice.moves(rows, columns))
+        return geometry.backend.asarray(moves)
+
+    def map(self, plan: Coupling, points: Any, *, batched: bool) -> Array:
+        geometry, lattice, moves = self.geometry, self.geometry.lattice, self._mean_moves(plan)
         moves = moves.reshape(len(moves), *lattice.shape, len(lattice.shape))
         if points is None:
             return moves
@@ -143,7 +167,17 @@ class Grid(Space):
         moved = [at + lattice.sample(field, at) for field in geometry.backend.to_host(moves)]
         return geometry.backend.asarray(np.reshape(moved, (len(moves), *given.shape)))
 
-    def interpolate(self, plan: Plan, t: float) -> Array:
+    def interpolate(self, plan: Coupling, t: float) -> Array:
+        if isinstance(plan, SparsePlan):
+            from gpuot.geometry.grids.splat import carry  # it imports Numba
+
+            own = (plan.problems == index for index in range(plan.shape[0]))
+            return np.stack(
+                [
+                    carry(self.geometry.lattice, plan.rows[k], plan.columns[k], plan.masses[k], t)
+                    for k in own
+                ]
+            )
         if not self._morphs:
-            self._morphs.append(Morph.of(self.geometry, plan))
+            self._morphs.append(Morph.of(self.geometry, cast(Plan, plan)))
         return self.geometry.backend.asarray(self._morphs[0].frame(t))

@@ -95,28 +95,43 @@ def count(value: Any, name: str, least: int) -> int:
     return int(float(value))
 
 
+def share_of_way(t: float) -> float:
+    """A time between two ends."""
+    if not 0 <= t <= 1:
+        raise ValueError(f"t must be between 0 and 1, not {t}")
+    return float(t)
+
+
 class Weights(NamedTuple):
     """The weights of one side."""
 
     array: Array  # float64, ours, with or without a batch axis
     single: bool  # given in float32, or not given at all
     rounding: float  # how far its total may be from what the caller meant
+    uniform: bool = False  # made by `even`
+
+    @classmethod
+    def even(cls, size: int, weight: float) -> "Weights":
+        """Equal weights, which take no memory."""
+        return cls(np.ndarray(size, float, np.array(weight), 0, (0,)), True, SAME_MASS, True)
 
     @property
     def batch(self) -> int | None:
         """The length of the batch axis, if it has one."""
         return len(self.array) if self.array.ndim == 2 else None
 
-    def repeated(self, problems: int) -> Array:
-        """One row for each problem."""
-        rows = np.atleast_2d(self.array)
-        return rows if len(rows) == problems else np.repeat(rows, problems, axis=0)
+    def repeated(self, problems: int, *, shared: bool = False) -> Array:
+        """One row for each problem. With `shared`, equal weights may share their memory."""
+        rows = self.array.reshape(-1, self.array.shape[-1])
+        if len(rows) == problems and (shared or not self.uniform):
+            return rows
+        return np.repeat(rows, problems // len(rows), axis=0)
 
 
 def as_weights(value: Any, name: str, size: int, points: str) -> Weights:
     """Uniform if missing. `points` says what they are the weights of."""
     if value is None:
-        return Weights(np.full(size, 1 / size), True, SAME_MASS)
+        return Weights.even(size, 1 / size)
     array = as_finite(value, name)
     if array.ndim not in (1, 2) or array.shape[-1] != size or not array.size:
         raise ValueError(

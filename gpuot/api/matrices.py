@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuot.api.inputs import as_numbers, first
 from gpuot.api.placement import on_device
-from gpuot.backends.costs import Array, Compressed, Dense, Sparse
+from gpuot.backends.costs import Array, Dense
 from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Geometry
 from gpuot.geometry.dense import DenseGeometry
@@ -97,10 +97,4 @@ def _read_sparse(M: Any, backend: Backend) -> Given:
         by_row = sparse.csr_array(
             (pairs.data[finite], (pairs.row[finite], pairs.col[finite])), M.shape
         )
-
-    def compressed(matrix: Any) -> Compressed:
-        indices = (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64))
-        return Compressed(*map(backend.asarray, (*indices, matrix.data)))
-
-    geometry = SparseGeometry(Sparse(compressed(by_row), compressed(by_row.tocsc())), backend)
-    return Given(geometry, None, costs.dtype == np.float32, True)
+    return Given(SparseGeometry.of(by_row, backend), None, costs.dtype == np.float32, True)

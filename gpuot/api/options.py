@@ -16,7 +16,8 @@ from gpuot.backends.protocol import Backend
 from gpuot.solvers.driver import Step
 from gpuot.solvers.entropic.marginals import KL, TV, AtMost, Exact, Marginal, Partial
 
-METHODS = ("sinkhorn", "proximal")
+EXACT_METHODS = ("simplex", "hungarian", "auction")
+METHODS = ("sinkhorn", "proximal", *EXACT_METHODS)
 DEFAULT_MAX_ITER = 10_000
 
 type Seed = int | np.random.Generator | np.random.RandomState | None
@@ -47,13 +48,18 @@ class Settings:
 
     marginals: tuple[Marginal, Marginal]
     tol: float | None
-    method: str
+    method: str | None
     backend: Backend
     placement: Placement
     max_iter: int
     potentials_init: tuple[Any, Any] | None
     progress: bool | Callable[[Step], object]
     random_state: Seed
+
+    @property
+    def balanced(self) -> bool:
+        """Whether both marginals are exact."""
+        return all(isinstance(side, Exact) for side in self.marginals)
 
 
 def read_options(options: Options, *arrays: Any, methods: tuple[str, ...] = METHODS) -> Settings:
@@ -72,7 +78,8 @@ def read_options(options: Options, *arrays: Any, methods: tuple[str, ...] = METH
         raise TypeError(f"progress must be True, False or a function of one step, not {progress!r}")
     if (seed := options.get("random_state")) is not None:
         generator(seed)
-    method = _choice(options.get("method"), "method", methods)
+    method = options.get("method")
+    method = None if method is None else _choice(method, "method", methods)
     if method == "proximal" and options.get("marginals") is not None:
         raise ValueError("method='proximal' stops on bounds, which your own marginals do not have")
     placement, backend = Placement.of(*arrays), options.get("backend")

@@ -1,7 +1,6 @@
 """Where the caller's arrays live, so that results go back as the same kind."""
 
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -39,6 +38,13 @@ def _cupy() -> Any:
     return backend.cupy
 
 
+def _first_array(value: Any) -> Any:
+    """A list of arrays is wherever its first is, and a sparse matrix wherever its entries are."""
+    if isinstance(value, list | tuple) and value:
+        return value[0]
+    return getattr(value, "data", None) if hasattr(value, "tocsr") else value
+
+
 @dataclass(frozen=True)
 class Placement:
     """The module of the first device array among the inputs; None if all are on the host."""
@@ -48,11 +54,7 @@ class Placement:
     @classmethod
     def of(cls, *inputs: Any) -> Self:
         """Look at a call's arrays."""
-        # A sparse matrix is wherever its entries are.
-        arrays: Iterator[Any] = (
-            getattr(each, "data", None) if hasattr(each, "tocsr") else each for each in inputs
-        )
-        for value in filter(on_device, arrays):
+        for value in filter(on_device, map(_first_array, inputs)):
             if isinstance(value, _cupy().ndarray):
                 return cls("cupy")
             if hasattr(value, "__array_namespace__"):

@@ -5,32 +5,23 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Concatenate, NamedTuple
+from typing import Any, Concatenate
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuot.api import tables
 from gpuot.api.diagnosis import Diagnosed
-from gpuot.api.inputs import as_array, as_finite, count
+from gpuot.api.inputs import as_array, as_finite, count, share_of_way
 from gpuot.api.matrices import Loan
 from gpuot.api.options import Seed, Settings, generator
 from gpuot.api.space import Space
 from gpuot.backends.costs import Array
-from gpuot.solvers.driver import Monitor
-from gpuot.solvers.entropic.bounds import contraction, lower_bound, upper_bound
-from gpuot.solvers.entropic.plan import Plan, Solution
+from gpuot.solvers.answer import Answer, Coupling
+from gpuot.solvers.driver import Monitor, worst
+from gpuot.solvers.exact.plan import SparsePlan
 
 type Scalar = Any  # a float for one problem, and an array for a batch
-
-
-class Outcome(NamedTuple):
-    """What a method found. The first solution is the one that the result describes."""
-
-    solutions: list[Solution]
-    value: Array
-    bounds: tuple[Array, Array] | None = None
-    gap: float = 0.0  # between those bounds, relative
 
 
 @dataclass(frozen=True)
@@ -74,28 +65,23 @@ class Result(Diagnosed):
     value_quad = None
     factors = None
 
-    def __init__(self, outcome: Outcome, monitor: Monitor, context: Context) -> None:
-        self._outcome, self._solution, self._context = outcome, outcome.solutions[0], context
-        self._backend = context.settings.backend
-        errors = functools.reduce(np.maximum, (each.iterate.error for each in outcome.solutions))
-        errors = errors + context.mass_mismatch
-        self.value: Scalar = self._scalar(outcome.value)
+    def __init__(self, answer: Answer, monitor: Monitor, context: Context) -> None:
+        self._answer, self._context, self._backend = answer, context, context.settings.backend
+        errors = answer.errors + context.mass_mismatch
+        self.value: Scalar = self._scalar(answer.value)
         self.marginal_errors: Scalar = self._scalar(errors)
         super().__init__(
-            context.settings, monitor, self._solution.eps, context.tol, float(errors.max())
+            context.settings, monitor, answer.method, answer.reg, context.tol, worst(errors)
         )
         self.spacing = context.space.spacing
-        self._potentials = self._solution.potentials()
         if not self.marginal_error <= self.tol:
-            rounding = max(float(each.iterate.rounding.max()) for each in outcome.solutions)
-            self._check_marginals(rounding, by_rounding=outcome.bounds is not None)
-        elif not outcome.gap <= self.tol:
-            self._fall_short(
-                f"the bounds are {outcome.gap:.2g} apart, above tol={self.tol:g}", by_rounding=True
-            )
+            self._check_marginals(answer.rounding)
+        elif not answer.gap <= self.tol:
+            reached = f"the {answer.gap_name} is {answer.gap:.2g}, above tol={self.tol:g}"
+            self._fall_short(reached, by_rounding=True)
 
     def __repr__(self) -> str:
-        value = np.array2string(self._backend.to_host(self._outcome.value), threshold=6)
+        value = np.array2string(self._backend.to_host(self._answer.value), threshold=6)
         return self._described(
             f"value={value if self._context.batched else format(self.value, '.9g')}"
         )
@@ -117,17 +103,13 @@ class Result(Diagnosed):
     @_reads_cost
     def value_linear(self) -> Scalar:
         """`<C, P>`."""
-        return self._scalar(self._solution.plan.cost())
+        return self._scalar(self._answer.plan.cost())
 
     @cached_property
     @_reads_cost
     def bounds(self) -> tuple[Scalar, Scalar]:
         """A lower and an upper bound on the unregularised cost, proved whether converged or not."""
-        solution = self._solution
-        lower, upper = self._outcome.bounds or (
-            lower_bound(solution.problem, solution.iterate.plain, solution.eps),
-            upper_bound(solution),
-        )
+        lower, upper = self._answer.bounds()
         return self._scalar(lower), self._scalar(upper)
 
     @cached_property
@@ -137,13 +119,17 @@ class Result(Diagnosed):
 
         None where the bound is too near one to say anything, as it is at a small `reg`.
         """
-        return contraction(self._solution)
+        return self._answer.contraction()
 
     @cached_property
     def potentials(self) -> tuple[Array, Array]:
-        """The dual potentials: `P_ij = a_i b_j exp((f_i + g_j - C_ij) / reg)`."""
-        f, g = self._potentials
-        if self._context.mass_ratio is not None:
+        """The dual potentials: `P_ij = a_i b_j exp((f_i + g_j - C_ij) / reg)`.
+
+        With no `reg`, `f_i + g_j <= C_ij`, with equality where the plan has mass.
+        """
+        with self._backend.running():
+            f, g = self._answer.potentials()
+        if self._context.mass_ratio is not None and self.reg:
             g = g + self.reg * np.log(self._context.mass_ratio)[:, None]
         return self._array(self._shaped(f.copy())), self._array(self._shaped(g.copy()))
 
@@ -161,32 +147,45 @@ class Result(Diagnosed):
     @_reads_cost
     def marginal_a(self) -> Array:
         """The plan's row sums."""
-        return self._array(self._shaped(self._solution.plan.row_sums()))
+        return self._array(self._shaped(self._answer.plan.row_sums()))
 
     @cached_property
     @_reads_cost
     def marginal_b(self) -> Array:
         """The plan's column sums."""
-        return self._array(self._shaped(self._solution.plan.T.row_sums()))
+        return self._array(self._shaped(self._answer.plan.T.row_sums()))
 
     @cached_property
     @_reads_cost
     def plan(self) -> Array:
         """The plan as an array. Raises `MemoryError` if it would take over half the free memory."""
-        return self._array(tables.dense(self._solution.plan))
+        return self._array(tables.dense(self._answer.plan))
 
     @cached_property
     @_reads_cost
     def sparse_plan(self) -> Any:
-        """The entries above 1e-12 of their row's sum: a SciPy CSR array, or a list of them."""
-        plans = tables.sparse(self._solution.plan)
+        """A SciPy CSR array, or a list. With `reg`, only entries above 1e-12 of their row's sum."""
+        plans = tables.sparse(self._answer.plan)
         return plans if self._context.batched else plans[0]
+
+    @cached_property
+    @_reads_cost
+    def permutation(self) -> Array:
+        """Each source's target, or -1 if it has none. The plan must be an assignment."""
+        plan = self._answer.plan
+        partners = plan.permutation() if isinstance(plan, SparsePlan) else None
+        if partners is None:
+            raise ValueError(
+                "the plan splits mass, so it is no permutation: use sparse_plan, or solve with no "
+                "reg and equal weights, as solve_assignment does"
+            )
+        return self._array(self._shaped(partners))
 
     @_reads_cost
     def apply(self, v: ArrayLike, *, transpose: bool = False) -> Array:
         """`P @ v`, or `P.T @ v`, for a vector or for a matrix with one row a point."""
-        plan = self._solution.plan.T if transpose else self._solution.plan
-        return self._product(Plan.times, plan, as_finite(v, "v"), "v")
+        plan = self._answer.plan.T if transpose else self._answer.plan
+        return self._product(plan.times, plan, as_finite(v, "v"), "v")
 
     @_reads_cost
     def push(self, values: ArrayLike) -> Array:
@@ -195,20 +194,20 @@ class Result(Diagnosed):
         Numbers come back as each target's mean over the mass that it receives. Labels (strings,
         categories, booleans, or one integer a point) come back as the one that sends it most.
         """
-        plan, given = self._solution.plan.T, as_array(values, "values")
-        problems, size = plan.column.shape
+        plan, given = self._answer.plan.T, as_array(values, "values")
+        problems, _, size = plan.shape
         shape, batched = self._context.space.shape(size), self._context.batched
         one_each = given.shape == shape or (batched and given.shape == (problems, *shape))
         categorical = hasattr(getattr(values, "dtype", None), "categories")
         if one_each and (categorical or given.dtype.kind != "f"):
             labels = self._shaped(tables.vote(plan, given.reshape(-1, size)))
             return labels if batched else labels[0]
-        return self._product(Plan.row_means, plan, as_finite(values, "values"), "values")
+        return self._product(plan.row_means, plan, as_finite(values, "values"), "values")
 
     def _product(
-        self, product: Callable[[Plan, Array], Array], plan: Plan, values: Array, name: str
+        self, product: Callable[[Array], Array], plan: Coupling, values: Array, name: str
     ) -> Array:
-        problems, size = plan.column.shape
+        problems, _, size = plan.shape
         shape = self._context.space.shape(size)
         layouts = [(problems, *shape)] * self._context.batched + [shape, (size,)]
         layout = next((each for each in layouts if values.shape[: len(each)] == each), None)
@@ -218,7 +217,7 @@ class Result(Diagnosed):
                 + f", or to start with the grid's shape {shape}" * (len(shape) > 1)
             )
         channels = values.reshape(math.prod(layout) // size, size, -1).astype(np.float64)
-        result = product(plan, self._backend.asarray(channels))
+        result = product(self._backend.asarray(channels))
         result = result.reshape(*result.shape[:2], *values.shape[len(layout) :])
         return self._array(result if layout == (size,) else self._shaped(result))
 
@@ -229,24 +228,23 @@ class Result(Diagnosed):
         On a grid and with no `points`, it is each cell's displacement: shape `(*a.shape, axes)`.
         """
         space, batched = self._context.space, self._context.batched
-        return self._array(space.map(self._solution.plan, points, batched=batched))
+        return self._array(space.map(self._answer.plan, points, batched=batched))
 
     @_reads_cost
     def interpolate(self, t: float) -> Array:
         """The sources, a share `t` of the way to their `map`. Their weights are `marginal_a`.
 
-        On a grid it is an image, from `marginal_a` at 0 to `marginal_b` at 1.
+        With no `reg` it is McCann's: a point for each entry of `sparse_plan`, whose `data` are the
+        weights. On a grid it is an image, from `marginal_a` at 0 to `marginal_b` at 1.
         """
-        if not 0 <= t <= 1:
-            raise ValueError(f"t must be between 0 and 1, not {t}")
-        return self._array(self._context.space.interpolate(self._solution.plan, t))
+        return self._array(self._context.space.interpolate(self._answer.plan, share_of_way(t)))
 
     @_reads_cost
     def sample(self, k: int, *, random_state: Seed = None) -> Array:
         """`k` pairs of a source's and a target's index, (k, 2), drawn from the plan."""
-        k, plan = count(k, "k", 0), self._solution.plan
+        k, plan = count(k, "k", 0), self._answer.plan
         random = self._random if random_state is None else generator(random_state)
-        pairs = np.stack([plan.single(index).sample(k, random) for index in range(len(plan.row))])
+        pairs = np.stack([plan.sample(index, k, random) for index in range(plan.shape[0])])
         return self._array(self._backend.asarray(pairs))
 
     @cached_property

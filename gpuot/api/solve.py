@@ -1,12 +1,16 @@
-"""`solve`, `solve_sample` and `solve_grid`."""
+"""The calls that solve one linear transport problem, or a batch of them."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
+from gpuot.api.circle import Circle
 from gpuot.api.clouds import Cloud, Clouds, Metric
 from gpuot.api.diagnosis import warned
-from gpuot.api.entropic import Reg, solve_entropic
+from gpuot.api.entropic import is_exact, solve_entropic
 from gpuot.api.grids import (
     Grid,
     GridMetric,
@@ -16,11 +20,13 @@ from gpuot.api.grids import (
     read_images,
     read_lattice,
 )
-from gpuot.api.inputs import Weights, as_finite, as_weights
+from gpuot.api.inputs import Weights, as_finite, as_weights, positive
 from gpuot.api.matrices import Given, read_matrix
-from gpuot.api.options import METHODS, Options, read_options
+from gpuot.api.options import EXACT_METHODS, METHODS, Options, read_options
+from gpuot.api.posing import Call, Reg
 from gpuot.api.result import Result
 from gpuot.api.space import Space
+from gpuot.solvers.entropic.marginals import AtMost, Partial
 
 
 def solve(
@@ -37,15 +43,41 @@ def solve(
             matrix, where an absent pair is forbidden and a stored zero is free.
         a: Weights of the rows, (n,) or (B, n). Uniform with mass 1 if missing.
         b: Weights of the columns, (m,) or (B, m).
-        reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`.
+        reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`. None is exact.
         **options: See `Options`.
     """
+    if reg is None and not options and (result := _quick()(M, a, b)):
+        return warned(result)
     settings = read_options(options, M, a, b)
     with settings.backend.running():
         cost = read_matrix(M, settings.backend)
         described = f"M has shape {cost.geometry.shape[cost.batch is None :]}"
         weights = _weights(a, b, cost, described, described)
-        result = solve_entropic(cost, weights, Space(), reg, settings)
+        result = route(Call(cost, weights, Space(), settings), reg)
+    return warned(result)
+
+
+def solve_assignment(M: Any, **options: Unpack[Options]) -> Result:
+    """Match rows to columns, one to one and as many as the shorter side has, at the least sum.
+
+    The result's `permutation` is each row's column, or -1, and its `value` is that sum.
+
+    Args:
+        M: Costs, as for `solve`.
+        **options: See `Options`, but for those that set the marginals.
+    """
+    if not options and (result := _quick()(M, None, None, whole=True)):
+        return warned(result)
+    settings = read_options(options, M, methods=EXACT_METHODS)
+    if not settings.balanced:
+        raise ValueError("solve_assignment sets the marginals itself: for others, use solve")
+    with settings.backend.running():
+        cost = read_matrix(M, settings.backend)
+        _, n, m = cost.geometry.shape
+        if n != m:
+            settings = replace(settings, marginals=(AtMost(), Partial(min(n, m))))
+        weights = Weights.even(n, 1.0), Weights.even(m, 1.0)
+        result = route(Call(cost, weights, Space(), settings), None)
     return warned(result)
 
 
@@ -57,6 +89,7 @@ def solve_sample(
     metric: Metric = "sqeuclidean",
     reg: Reg = None,
     *,
+    period: float | None = None,
     rank: None = None,
     debias: bool = False,
     **options: Unpack[Options],
@@ -70,7 +103,8 @@ def solve_sample(
         b: Weights of the targets, (m,) or (B, m).
         metric: `"sqeuclidean"`, `"euclidean"`, `"cityblock"`, `"cosine"`, a power `p` for
             `|x - y| ** p`, or a function from blocks (r, d) and (c, d) to their (r, c) costs.
-        reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`.
+        reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`. None is exact.
+        period: Puts (n,) points on a circle of this length.
         rank: Must be None: there is no low-rank solver yet.
         debias: Make `value` the Sinkhorn divergence.
         **options: See `Options`.
@@ -83,11 +117,12 @@ def solve_sample(
             Cloud.read(X_a, "X_a", settings.backend),
             Cloud.read(X_b, "X_b", settings.backend),
         )
-        clouds = Clouds(source, target, metric, settings.backend, settings.placement)
+        given = source, target, metric, settings.backend, settings.placement
+        clouds = Clouds(*given) if period is None else Circle(*given, positive(period, "period"))
         described = f"X_a has shape {source.shape}", f"X_b has shape {target.shape}"
         cost = clouds.read()
         weights = _weights(a, b, cost, *described)
-        result = solve_entropic(cost, weights, clouds, reg, settings, debias=debias)
+        result = route(Call(cost, weights, clouds, settings), reg, debias=debias)
     return warned(result)
 
 
@@ -111,7 +146,7 @@ def solve_grid(
         b: The target's, on the same grid.
         metric: `"sqeuclidean"`, `"euclidean"`, `"cityblock"`, a power `p` for `|d| ** p`, or a
             function from a (k, axes) NumPy array of displacements `d` to their (k,) costs.
-        reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`.
+        reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`. None is exact.
         spacing: The distance between neighbouring cells: one number, or one for each axis.
         periodic: Whether the axes wrap round: one answer, or one for each axis.
         normalize: Scale both arrays to mass 1 first.
@@ -128,8 +163,27 @@ def solve_grid(
             read_images(*side, len(shape), normalize=normalize)
             for side in zip(arrays, (a, b), "ab", strict=True)
         )
-        result = solve_entropic(grid.cost, (source, target), grid, reg, settings, debias=debias)
+        result = route(Call(grid.cost, (source, target), grid, settings), reg, debias=debias)
     return warned(result)
+
+
+@functools.cache
+def _quick() -> Callable[..., Result | None]:
+    from gpuot.api.quick import solve_quickly  # it imports Numba
+
+    return solve_quickly
+
+
+def route(call: Call, reg: Reg, *, debias: bool = False) -> Result:
+    """To the exact or the entropic solvers. Call it inside `backend.running()`."""
+    method = call.settings.method
+    if is_exact(reg) and method in (None, *EXACT_METHODS):
+        from gpuot.api.exact import solve_exact  # it imports Numba
+
+        return solve_exact(call, debias=debias)
+    if method in EXACT_METHODS:
+        raise ValueError(f"method={method!r} is exact, so it cannot take reg={reg!r}")
+    return solve_entropic(call, reg, debias=debias)
 
 
 def _weights(a: Any, b: Any, cost: Given, *described: str) -> tuple[Weights, Weights]:

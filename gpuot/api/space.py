@@ -4,7 +4,7 @@ from typing import Any
 
 from gpuot.backends.costs import Array
 from gpuot.geometry.base import Geometry
-from gpuot.solvers.entropic.plan import Plan
+from gpuot.solvers.answer import Coupling
 
 
 class Space:
@@ -15,6 +15,11 @@ class Space:
         """Between the cells along each axis, if this is a grid."""
         return None
 
+    @property
+    def is_metric(self) -> bool:
+        """Whether costs are known to be zero from a point to itself, and never negative."""
+        return False
+
     def shape(self, size: int) -> tuple[int, ...]:
         """The shape of one number for each of a side's `size` points."""
         return (size,)
@@ -23,11 +28,11 @@ class Space:
         """The costs from each side to itself."""
         raise _no_points("debias")
 
-    def map(self, plan: Plan, points: Any, *, batched: bool) -> Array:
+    def map(self, plan: Coupling, points: Any, *, batched: bool) -> Array:
         """See `Result.map`."""
         raise _no_points("map")
 
-    def interpolate(self, plan: Plan, t: float) -> Array:
+    def interpolate(self, plan: Coupling, t: float) -> Array:
         """See `Result.interpolate`."""
         raise _no_points("interpolate")
 

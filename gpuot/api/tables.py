@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from gpuot.backends.costs import Array
-from gpuot.solvers.entropic.plan import Plan
+from gpuot.solvers.answer import Coupling
+from gpuot.solvers.exact.plan import SparsePlan
 
 SPARSE_FLOOR = 1e-12
 SPARSE_ENTRY_BYTES = 48  # while it is being built
@@ -17,11 +18,11 @@ def _size(size: float) -> str:
     return f"{size / 2**30:.3g} GiB"
 
 
-def dense(plan: Plan) -> Array:
+def dense(plan: Coupling) -> Array:
     """The (problems, n, m) array, unless it would not fit."""
-    (problems, n), m = plan.row.shape, plan.column.shape[1]
+    problems, n, m = plan.shape
     needed = 8 * problems * n * m
-    if needed > 2**26 and needed > (free := plan.geometry.backend.free_bytes()) / 2:
+    if needed > 2**26 and needed > (free := plan.backend.free_bytes()) / 2:
         raise MemoryError(
             f"the {n} x {m} plan takes {_size(needed)}, and {_size(free)} of memory is free: "
             f"{INSTEAD}, and sparse_plan keeps only the entries that matter"
@@ -29,15 +30,18 @@ def dense(plan: Plan) -> Array:
     return plan.dense()
 
 
-def sparse(plan: Plan) -> list[Any]:
+def sparse(plan: Coupling) -> list[Any]:
     """One CSR array for each problem, unless they would not fit."""
     from scipy.sparse import coo_array
 
-    (problems, n), m = plan.row.shape, plan.column.shape[1]
-    room = plan.geometry.backend.free_bytes() / 2
+    problems, n, m = plan.shape
+    room = plan.backend.free_bytes() / 2
     parts, entries, seen = [(np.empty(0, int), np.empty(0, int), np.empty(0))], 0, 0
     # In random order, the first rows tell early on whether all of them will fit.
-    for rows in np.array_split(np.random.default_rng(0).permutation(n), min(n, 1 + n * m // 2**24)):
+    for rows in np.array_split(
+        np.random.default_rng(0).permutation(n),
+        1 if isinstance(plan, SparsePlan) else min(n, 1 + n * m // 2**24),
+    ):
         for problem, found in plan.entries(np.sort(rows), SPARSE_FLOOR):
             parts.append((problem * n + found.rows, found.columns, found.values))
             entries += len(problem)
@@ -53,15 +57,15 @@ def sparse(plan: Plan) -> list[Any]:
     )
 
 
-def vote(plan: Plan, labels: Array) -> Array:
+def vote(plan: Coupling, labels: Array) -> Array:
     """For each row, the label among (problems or 1, columns) that holds most of its mass."""
-    backend, codes_by_label = plan.geometry.backend, dict[object, int]()
+    backend, codes_by_label = plan.backend, dict[object, int]()
     # A label's code is where it first stands. Unlike sorting, this takes None among strings.
     flat = [
         codes_by_label.setdefault(label, at) for at, label in enumerate(labels.ravel().tolist())
     ]
     codes, classes = np.reshape(flat, labels.shape), np.array(list(codes_by_label.values()))
-    most, winners = np.full(plan.row.shape, -1.0), np.zeros(plan.row.shape, int)
+    most, winners = np.full(plan.shape[:2], -1.0), np.zeros(plan.shape[:2], int)
     for start in range(0, len(classes), LABELS_AT_ONCE):
         some = classes[start : start + LABELS_AT_ONCE]
         members = backend.asarray((codes[:, :, None] == some).astype(np.float64))

@@ -171,6 +171,12 @@ class Backend(Protocol):
         Rows with at most `width` entries that matter are exact; others are sampled without bias.
         """
 
+    def cheapest(self, cost: Full, h: Array, width: int) -> Array:
+        """For one problem, (rows, width) columns of low `C_ij - h_j`, the very lowest first.
+
+        Places that it leaves empty hold -1.
+        """
+
     def tabulate(self, cost: Points, precision: Precision) -> Array:
         """The cost as a (problems, rows, columns) array."""
 

@@ -1,12 +1,13 @@
 """The contract between a cost and the solvers. See `gpuot.backends.protocol` for the notation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from gpuot.backends.costs import Array, Cost, Groups
+from gpuot.backends.numpy.backend import lowest
 from gpuot.backends.protocol import Backend, Precision, Presolved, Rule, Stage, Sweep, folded
 
 BLOCK_ENTRIES = 2**20
@@ -32,6 +33,26 @@ class Entries(NamedTuple):
         """From (rows, width) arrays that are padded with values of zero."""
         kept = np.nonzero(values)
         return cls(kept[0], columns[kept], values[kept])
+
+
+class Candidates(NamedTuple):
+    """Some columns for each row, (rows, width), on the host. An empty place costs `inf`."""
+
+    columns: Array
+    costs: Array
+
+    def least(self, h: Array) -> Array:
+        """The c-transform of the potential that they were chosen for."""
+        return self.costs[:, 0] - np.where(self.costs[:, 0] < np.inf, h[self.columns[:, 0]], 0.0)
+
+
+class OnALine(NamedTuple):
+    """(problems or 1, points) host positions, whose cost is convex in the displacement."""
+
+    x: Array
+    y: Array
+    cost: Callable[[Array], Array]  # of a vector of displacements
+    period: float | None = None  # of a circle, where the shorter way round counts
 
 
 class Coarse(NamedTuple):
@@ -108,6 +129,14 @@ class Geometry(ABC):
     def probe(self, rows: Array, columns: Array) -> Array:
         """A (rows, width) host array of typical costs, taken at these indices where possible."""
 
+    @abstractmethod
+    def at(self, rows: Array, columns: Array) -> Array:
+        """The costs of some pairs of one problem. All three are host vectors."""
+
+    @abstractmethod
+    def part(self, rows: Array, columns: Array) -> "Geometry":
+        """One problem's cost between the rows and columns that these host vectors list."""
+
     def softmin(self, h: Array, eps: float, precision: Precision = np.float64) -> Array:
         """`-eps log sum_j exp((h_j - C_ij) / eps)` for each row."""
         return self.average(h, np.empty_like(h, shape=(1, h.shape[1], 0)), eps, precision)[0]
@@ -117,6 +146,35 @@ class Geometry(ABC):
         row_softmin = self.softmin(h, eps)
         column_softmin = self.T.softmin(folded(bias, rule, row_softmin), eps)
         return Sweep(row_softmin, column_softmin, np.zeros_like(h, shape=len(h)))
+
+    def cheapest(self, h: Array, width: int) -> Candidates:
+        """About `width` columns of low `C_ij - h_j` for each row of one problem, the lowest first.
+
+        `h` is a host vector, which is `-inf` at the columns to leave out.
+        """
+        to_host, n = self.backend.to_host, self.shape[1]
+        found = Candidates(np.zeros((n, width), np.int64), np.full((n, width), np.inf))
+        for block in self.blocks(np.arange(n)):
+            costs = to_host(block.costs[0])
+            columns = np.arange(len(h))[None] if block.columns is None else to_host(block.columns)
+            places = lowest(costs - h[columns], min(width, costs.shape[1]))
+            at = block.rows, slice(places.shape[1])
+            found.columns[at] = np.take_along_axis(columns, places, 1)
+            found.costs[at] = np.where(places < 0, np.inf, np.take_along_axis(costs, places, 1))
+        return found
+
+    def tables(self, problems: slice = slice(None)) -> Array:
+        """Some problems' costs, or the one that all share, as a C-ordered float64 host array."""
+        to_host, (count, n, m) = self.backend.to_host, self.shape
+        indices = range(count)[problems] if count > 1 else [0]
+        tables = np.full((len(indices), n, m), np.inf)
+        for table, index in zip(tables, indices, strict=True):
+            for rows, columns, costs in self.problem(index).blocks(np.arange(n)):
+                if columns is None:
+                    table[rows] = to_host(costs[0])
+                else:  # padding repeats a column at an infinite cost
+                    np.minimum.at(table, (rows[:, None], to_host(columns)), to_host(costs[0]))
+        return tables
 
     def extent(self) -> Extent:
         """The range of the costs."""
@@ -154,6 +212,18 @@ class Geometry(ABC):
     def prepare(self, a: Array, b: Array) -> tuple["Geometry", Coarse | None]:
         """For solving one problem: this cost with its rows grouped, and a coarse version."""
         return self, None
+
+    def coordinates(self) -> tuple[Array, Array] | None:
+        """Host points for one problem's rows and columns, such that near ones have like plans."""
+        return None
+
+    def on_a_line(self) -> OnALine | None:
+        """If the best plan is known to keep the order of the points."""
+        return None
+
+    def for_pricing(self, row_order: Array, column_order: Array) -> "Geometry":
+        """This cost, arranged for many calls of `cheapest`. The orders put neighbours together."""
+        return self
 
     def coarser(self) -> Coarser | None:
         """The same cost on fewer points, if there is a whole pyramid of such."""

@@ -2,25 +2,33 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from gpuot.backends import load_backend
-from gpuot.backends.costs import Array, Dense, Points
+from gpuot.backends.costs import Array, Dense, Groups, Points
 from gpuot.backends.protocol import Backend, Precision, Rule, Sweep
-from gpuot.geometry.base import Coarse, Entries, Geometry, evenly
+from gpuot.geometry.base import Coarse, Entries, Geometry, OnALine, evenly
 from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry
 from gpuot.geometry.full import FullGeometry
 from gpuot.geometry.partition import Partition
 
 SORTED_FROM_POINTS = 2000
 MATMUL_FROM_AXES = 96
+PRICED_FROM_TABLE = 10  # axes
+PAIRED_ENTRIES = 2**16
+
+
+def power_of(power: float, steps: Array) -> Array:
+    """The cost of displacements along a line."""
+    return np.square(steps) if power == 2 else np.abs(steps) ** power
 
 
 class CloudGeometry(FullGeometry[Points]):
     """Costs are worked out as they are needed, so memory is linear in the points."""
 
-    @property
+    @cached_property
     def T(self) -> "CloudGeometry":
         return CloudGeometry(self.cost.T, self.backend)
 
@@ -44,6 +52,55 @@ class CloudGeometry(FullGeometry[Points]):
         x, y = map(self.backend.to_host, (cost.x[problems, rows], cost.y[problems, columns]))
         costs = load_backend("numpy").tabulate(Points(x, y, cost.norm, cost.power), np.float64)
         return costs.reshape(-1, len(columns))
+
+    def at(self, rows: Array, columns: Array) -> Array:
+        (x, y), cost, costs = self.coordinates(), self.cost, np.empty(len(rows))
+        height = max(1, PAIRED_ENTRIES // x.shape[1])
+        for start in range(0, len(rows), height):
+            part = slice(start, start + height)
+            steps = x.take(rows[part], axis=0)
+            steps -= y.take(columns[part], axis=0)
+            lengths = np.abs(steps, out=steps) if cost.norm == 1 else np.square(steps, out=steps)
+            costs[part] = lengths @ np.ones(x.shape[1])
+        return costs if cost.power == cost.norm else costs ** (cost.power / cost.norm)
+
+    def tables(self, problems: slice = slice(None)) -> Array:
+        return self.backend.to_host(self.backend.tabulate(self.cost.problems(problems), np.float64))
+
+    def on_a_line(self) -> OnALine | None:
+        cost = self.cost
+        if cost.x.shape[2] > 1 or cost.power < 1:
+            return None
+        x, y = (self.backend.to_host(side[:, :, 0]) for side in (cost.x, cost.y))
+        return OnALine(x, y, partial(power_of, cost.power))
+
+    def part(self, rows: Array, columns: Array) -> "CloudGeometry":
+        cost = self.cost
+        return CloudGeometry(
+            Points(cost.x[:, rows], cost.y[:, columns], cost.norm, cost.power), self.backend
+        )
+
+    def coordinates(self) -> tuple[Array, Array]:
+        return self._on_host
+
+    @cached_property
+    def _on_host(self) -> tuple[Array, Array]:
+        return self.backend.to_host(self.cost.x[0]), self.backend.to_host(self.cost.y[0])
+
+    def for_pricing(self, row_order: Array, column_order: Array) -> Geometry:
+        cost, backend = self.cost, self.backend
+        if (
+            cost.x.shape[2] >= PRICED_FROM_TABLE
+            and 8 * math.prod(self.shape) <= backend.cache_bytes()
+        ):
+            return DenseGeometry(Dense(backend.tabulate(cost, np.float64)), backend)
+        if backend.on_device:
+            return self
+        rows, columns = (
+            Groups.runs(order, max(16, math.isqrt(len(order)) // 8 * 4))
+            for order in (row_order, column_order)
+        )
+        return CloudGeometry(replace(cost, row_groups=rows, column_groups=columns), backend)
 
     def for_products(self, a: Array, b: Array) -> Geometry:
         problems, n, m = self.shape

@@ -33,10 +33,50 @@ class DenseGeometry(FullGeometry[Dense]):
         costs = self._matrix[problems[:, None, None], rows[:, None], columns]
         return self.backend.to_host(costs).reshape(-1, len(columns)).astype(np.float64)
 
+    def at(self, rows: Array, columns: Array) -> Array:
+        return self.backend.to_host(self._matrix[0][rows, columns]).astype(np.float64, copy=False)
+
+    def part(self, rows: Array, columns: Array) -> "DenseGeometry":
+        if self.cost.transposed:
+            return self.T.part(columns, rows).T
+        rows, columns = map(self.backend.asarray, (rows, columns))
+        return DenseGeometry(Dense(self.cost.matrix[0][rows[:, None], columns][None]), self.backend)
+
+    def _profiles(self) -> tuple[Array, Array]:
+        (_, n, m), matrix = self.shape, self._matrix[0]
+        rows, columns = matrix[:, evenly(m, LANDMARKS)], matrix[evenly(n, LANDMARKS)].T
+        return _profiles(rows, self.backend), _profiles(columns, self.backend)
+
+    def has_structure(self) -> bool:
+        """Whether some rows say much about the rest, as with distances but not with noise."""
+        _, n, m = self.shape
+        costs = self.probe(evenly(n, 32), evenly(m, 32))
+        excess = costs - min(costs.min(), 1e300)
+        steps = np.sort(excess[(excess > 0) & (excess < np.inf)])
+        if not len(steps):
+            return False
+        usual = excess <= min(1e6 * steps[len(steps) // 10], 1e300)  # walls say nothing
+        costs = np.where(usual, excess, excess[usual].mean()) / excess[usual].max()
+        costs = costs - costs.mean(axis=0) - costs.mean(axis=1, keepdims=True) + costs.mean()
+        gram = costs @ costs.T
+        return bool(np.trace(gram) ** 2 < 0.35 * min(costs.shape) * np.square(gram).sum())
+
+    def tables(self, problems: slice = slice(None)) -> Array:
+        matrix = self.backend.to_host(self._matrix[problems] if self.shape[0] > 1 else self._matrix)
+        return np.asarray(
+            matrix, np.float64, order="C", copy=None if matrix.flags.writeable else True
+        )
+
+    def coordinates(self) -> tuple[Array, Array] | None:
+        if not self.has_structure():
+            return None
+        x, y = map(self.backend.to_host, self._profiles())
+        return x, y
+
     def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
         (_, n, m), backend, matrix = self.shape, self.backend, self._matrix[0]
-        rows = Partition.of(_profiles(matrix[:, evenly(m, LANDMARKS)], backend), a, m, backend)
-        columns = Partition.of(_profiles(matrix[evenly(n, LANDMARKS)].T, backend), b, n, backend)
+        x, y = self._profiles()
+        rows, columns = Partition.of(x, a, m, backend), Partition.of(y, b, n, backend)
         grouped = DenseGeometry(replace(self.cost, row_groups=rows.groups), backend)
         if rows.groups.single and columns.groups.single:
             return grouped, None

@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Self
 
+import numpy as np
+
 from gpuot.backends.costs import Array, Dense, Groups, Points
 from gpuot.backends.protocol import Presolved, Stage
-from gpuot.geometry.base import Block, Direct, Entries, chunks
+from gpuot.geometry.base import Block, Candidates, Direct, Entries, chunks
 
 
 class FullGeometry[C: (Dense, Points)](Direct[C]):
@@ -23,6 +25,13 @@ class FullGeometry[C: (Dense, Points)](Direct[C]):
     def sketch(self, h: Array, eps: float, width: int) -> Entries:
         drawn = self.backend.sketch(self.cost, h, eps, width)
         return Entries.from_rows(*map(self.backend.to_host, drawn))
+
+    def cheapest(self, h: Array, width: int) -> Candidates:
+        backend = self.backend
+        columns = backend.to_host(backend.cheapest(self.cost, backend.asarray(h[None]), width))
+        empty, columns = columns < 0, np.maximum(columns, 0)
+        costs = self.at(np.arange(len(columns)).repeat(width), columns.ravel())
+        return Candidates(columns, np.where(empty, np.inf, costs.reshape(columns.shape)))
 
     def problem(self, index: int) -> Self:
         return type(self)(self.cost.problems(slice(index, index + 1)), self.backend)

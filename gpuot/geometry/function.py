@@ -13,6 +13,8 @@ from gpuot.geometry.base import Block, Coarse, Entries, Geometry, chunks, evenly
 from gpuot.geometry.dense import PROBED_PROBLEMS, DenseGeometry, has_walls
 from gpuot.geometry.partition import Partition
 
+DIAGONAL = 64  # pairs that are read off one square block
+
 
 @dataclass
 class FunctionGeometry(Geometry):
@@ -84,6 +86,20 @@ class FunctionGeometry(Geometry):
         problems = evenly(self.shape[0], PROBED_PROBLEMS)[:, None]
         costs = self._costs(self.x[problems, rows], self.y[problems, columns])
         return self.backend.to_host(costs).reshape(-1, len(columns))
+
+    def at(self, rows: Array, columns: Array) -> Array:
+        costs = np.empty(len(rows))
+        for start in range(0, len(rows), DIAGONAL):
+            part = slice(start, start + DIAGONAL)
+            block = self.function(self.x[0][rows[part]], self.y[0][columns[part]])
+            costs[part] = self.backend.to_host(block.diagonal())
+        return costs
+
+    def part(self, rows: Array, columns: Array) -> "FunctionGeometry":
+        return FunctionGeometry(self.function, self.x[:, rows], self.y[:, columns], self.backend)
+
+    def coordinates(self) -> tuple[Array, Array]:
+        return self.backend.to_host(self.x[0]), self.backend.to_host(self.y[0])
 
     def problem(self, index: int) -> Self:
         chosen = slice(index, index + 1)

@@ -4,9 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gpuot.backends.costs import Array
+
 
 class ConvergenceWarning(UserWarning):
     """A solve stopped before it met its tolerance."""
+
+
+def worst(by_problem: Array) -> float:
+    """The largest of a vector. A single problem is common, and a reduction is slow."""
+    return float(by_problem[0] if len(by_problem) == 1 else by_problem.max())
 
 
 class Step(NamedTuple):

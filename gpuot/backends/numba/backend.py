@@ -5,11 +5,12 @@ import math
 import numba
 import numpy as np
 
+from gpuot import threads
 from gpuot.backends import load_backend
 from gpuot.backends.costs import Array, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
 from gpuot.backends.lines import Line
-from gpuot.backends.numba import cutting, lines, mixing, rows, small, threads
+from gpuot.backends.numba import cheapest, cutting, lines, mixing, rows, small
 from gpuot.backends.numba.operands import LOG2_E, Layout, lay_out
 from gpuot.backends.numba.panels import CUTOFFS
 from gpuot.backends.numba.shares import ReceivedShares, column_sums
@@ -154,8 +155,27 @@ class NumbaBackend(HostBackend):
         layout.run(rows.sketch_rows, _groups(cost), columns, values)
         return columns if layout.order is None else layout.order[columns], values
 
+    def cheapest(self, cost: Full, h: Array, width: int) -> Array:
+        levels = np.full((cost.shape[1], width), -np.inf)
+        found = np.full_like(levels, -1, np.int64)
+        if isinstance(cost, Dense) and cost.transposed:
+            cheapest.down_columns(cost.matrix[0], np.ascontiguousarray(h[0]), levels, found)
+            return found
+        # At so steep a scale, only the tiles that may hold a row's very best are kept.
+        framed = isinstance(cost, Points) and cost.quadratic and cost.row_groups is not None
+        scale = (
+            2.0 ** (40 - 2 * math.frexp(cost.diameter)[1])
+            if isinstance(cost, Points) and framed
+            else 1.0
+        )
+        layout = lay_out(cost, h * scale, scale, np.float64, framed)
+        layout.run(cheapest.along_rows, _groups(cost), levels, found)
+        return found if layout.order is None else np.where(found < 0, -1, layout.order[found])
+
     def tabulate(self, cost: Points, precision: Precision) -> Array:
         problems, _, m = cost.shape
+        if math.prod(cost.shape) * cost.x.shape[2] <= TINY_TABLE:
+            return load_backend("numpy").tabulate(cost, precision)
         table = np.empty(cost.shape, precision)
         layout = lay_out(cost, np.zeros((problems, m)), 1.0, precision, framed=False)
         layout.run(rows.tabulate_rows, _groups(cost), table)
@@ -213,6 +233,4 @@ class NumbaBackend(HostBackend):
         if isinstance(cost, Dense):
             matrix = cost.matrix.swapaxes(1, 2) if cost.transposed else cost.matrix
             return np.array(matrix, np.float64, order="C")
-        if math.prod(cost.shape) * cost.x.shape[2] <= TINY_TABLE:
-            return load_backend("numpy").tabulate(cost, np.float64)
         return self.tabulate(cost, np.float64)

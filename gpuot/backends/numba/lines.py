@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from gpuot import threads
 from gpuot.backends.costs import Array
 from gpuot.backends.lines import FACTORS_AT_ONCE, MOST_SPREAD, Line
-from gpuot.backends.numba import threads
 from gpuot.backends.numba.simd import (
     Vector,
     above,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuot import threads
 from gpuot.backends.costs import Array, Dense, Full, Groups, Points
-from gpuot.backends.numba import threads
 from gpuot.backends.numba.panels import (
     Distance,
     Operand,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuot import threads
 from gpuot.backends.costs import Array
-from gpuot.backends.numba import threads
 from gpuot.backends.numba.operands import Layout
 from gpuot.backends.numba.simd import (
     above,

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from gpuot import threads
 from gpuot.backends.costs import Array, Compressed
-from gpuot.backends.numba import threads
 from gpuot.backends.numba.simd import aligned, exp2, lanes, load, padded, store
 from gpuot.jit import kernel
 

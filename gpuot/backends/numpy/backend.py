@@ -51,6 +51,14 @@ def softmin(gaps: Array, eps: float, axis: int) -> tuple[Array, Array]:
     return (least - eps * np.log(total)).squeeze(axis), terms / total
 
 
+def lowest(prices: Array, width: int) -> Array:
+    """The places of each row's lowest prices, in rising order, with -1 for those that are `inf`."""
+    places = np.argpartition(prices, width - 1, axis=1)[:, :width]
+    order = np.argsort(np.take_along_axis(prices, places, 1), axis=1)
+    places = np.take_along_axis(places, order, 1)
+    return np.where(np.take_along_axis(prices, places, 1) < np.inf, places, -1)
+
+
 def _rows(cost: Full, rows: Array) -> Array:
     if isinstance(cost, Dense):
         matrix = cost.matrix.swapaxes(1, 2) if cost.transposed else cost.matrix
@@ -171,6 +179,13 @@ class NumpyBackend(HostBackend):
             columns.append(np.minimum(best[:, :width], h.shape[1] - 1))
             values.append(np.maximum(np.take_along_axis(plan, best[:, :width], 1), threshold))
         return np.concatenate(columns), np.concatenate(values)
+
+    def cheapest(self, cost: Full, h: Array, width: int) -> Array:
+        found, m = [], cost.shape[2]
+        for _, block in _blocks(cost, 1, entries=self.block_entries):
+            prices = np.pad(block[0] - h, ((0, 0), (0, max(width - m, 0))), constant_values=np.inf)
+            found.append(lowest(prices, width))
+        return np.concatenate(found)
 
     def tabulate(self, cost: Points, precision: Precision) -> Array:
         table = np.empty(cost.shape, precision)

@@ -4,15 +4,24 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from gpuot.backends.costs import Array, Points
 from gpuot.backends.protocol import Backend, Precision, Presolved, Stage
-from gpuot.geometry.base import Block, Coarser, Entries, Extent, Geometry, chunks
-from gpuot.geometry.cloud import CloudGeometry
+from gpuot.geometry.base import (
+    Block,
+    Candidates,
+    Coarser,
+    Entries,
+    Extent,
+    Geometry,
+    OnALine,
+    chunks,
+)
+from gpuot.geometry.cloud import CloudGeometry, power_of
 from gpuot.geometry.function import FunctionGeometry
 from gpuot.geometry.grids.lattice import Lattice
 from gpuot.geometry.grids.tilt import Tilt
@@ -87,13 +96,16 @@ class GridGeometry(Geometry):
     @cached_property
     def pairs(self) -> Geometry:
         """The same cost pair by pair, for what has no faster way."""
-        lattice, backend = self.lattice, self.backend
-        if isinstance(self.cost, Power) and not any(lattice.periodic):
-            points = backend.asarray(lattice.cells(np.arange(lattice.size)) * lattice.spacing)[None]
-            even = np.ones_like(points[:, :, 0])
+        even = self.backend.asarray(np.ones((1, self.lattice.size)))
+        return self._unsorted_pairs.for_products(even, even)
+
+    @cached_property
+    def _unsorted_pairs(self) -> Geometry:
+        if isinstance(self.cost, Power) and not any(self.lattice.periodic):
+            points = self.backend.asarray(self.coordinates()[0])[None]
             return CloudGeometry(
-                Points(points, points, self.cost.norm, self.cost.power), backend
-            ).for_products(even, even)
+                Points(points, points, self.cost.norm, self.cost.power), self.backend
+            )
         return self.looked_up(self.table)
 
     def looked_up(self, table: Array) -> Geometry:
@@ -119,6 +131,11 @@ class GridGeometry(Geometry):
         return (a * self.mean_cost(flat * np.log(b), flat)[1]).sum(axis=1)
 
     @property
+    def convex_by_axis(self) -> bool:
+        """Whether the cost is a sum of convex costs along the axes, so `cheapest` is quick."""
+        return False
+
+    @property
     def forbids(self) -> bool:
         """Whether any cost is `inf`."""
         return not isinstance(self.cost, Power) and self.extent().forbidden
@@ -135,12 +152,53 @@ class GridGeometry(Geometry):
         return self.pairs.blocks(rows)
 
     def probe(self, rows: Array, columns: Array) -> Array:
-        lattice = self.lattice
-        steps = lattice.cells(columns) - lattice.cells(rows)[:, None]
-        moves = np.stack(
-            [lattice.displacement(axis, steps[..., axis]) for axis in lattice.axes], -1
+        costs = self.at(rows.repeat(len(columns)), np.tile(columns, len(rows)))
+        return costs.reshape(len(rows), len(columns))
+
+    def at(self, rows: Array, columns: Array) -> Array:
+        return self.cost(self.lattice.moves(rows, columns))
+
+    def part(self, rows: Array, columns: Array) -> Geometry:
+        return self._unsorted_pairs.part(rows, columns)
+
+    def cheapest(self, h: Array, width: int) -> Candidates:
+        return self.pairs.cheapest(h, width)
+
+    def tables(self, problems: slice = slice(None)) -> Array:
+        return self._unsorted_pairs.tables()
+
+    def on_a_line(self) -> OnALine | None:
+        lattice, axis = self.lattice, int(np.argmax(self.lattice.shape))
+        n, step = lattice.shape[axis], lattice.spacing[axis]
+        if n < lattice.size:
+            return None
+        x = step * np.arange(n)[None]
+        if isinstance(self.cost, Power):
+            period = n * step if lattice.periodic[axis] else None
+            return (
+                OnALine(x, x, partial(power_of, self.cost.power), period)
+                if self.cost.power >= 1
+                else None
+            )
+        costs = self.table.ravel()
+        if (
+            lattice.periodic[axis]
+            or not (np.diff(costs, 2) >= -1e-15 * np.abs(costs[1:-1])).all()
+            or self.forbids
+        ):
+            return None
+        return OnALine(x, x, lambda steps: costs[n - 1 - np.rint(steps / step).astype(np.int64)])
+
+    def for_pricing(self, row_order: Array, column_order: Array) -> Geometry:
+        return (
+            self
+            if self.convex_by_axis
+            else self._unsorted_pairs.for_pricing(row_order, column_order)
         )
-        return self.cost(moves.reshape(-1, len(lattice.axes))).reshape(steps.shape[:2])
+
+    def coordinates(self) -> tuple[Array, Array]:
+        points = self.lattice.cells(np.arange(self.lattice.size)) * self.lattice.spacing
+        return points, points
 
     def presolve(
         self, a: Array, b: Array, g: Array, stages: list[Stage], max_iter: int

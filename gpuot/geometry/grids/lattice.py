@@ -40,6 +40,11 @@ class Lattice:
         wrapped = (steps + n // 2) % n - n // 2 if self.periodic[axis] else steps
         return wrapped * self.spacing[axis]
 
+    def moves(self, starts: Array, ends: Array) -> Array:
+        """The (count, axes) displacements between pairs of cells."""
+        steps = self.cells(ends) - self.cells(starts)
+        return np.stack([self.displacement(axis, steps[:, axis]) for axis in self.axes], axis=1)
+
     def displacements(self, axis: int) -> Array:
         """From a row `i` to a column `j` along an axis, at `n - 1 + i - j`."""
         n = self.shape[axis]

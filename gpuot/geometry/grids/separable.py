@@ -10,8 +10,8 @@ import numpy as np
 from gpuot.backends.costs import Array
 from gpuot.backends.lines import Line
 from gpuot.backends.protocol import Precision
-from gpuot.geometry.base import Extent
-from gpuot.geometry.grids.base import GridGeometry
+from gpuot.geometry.base import Candidates, Extent
+from gpuot.geometry.grids.base import GridGeometry, Power
 from gpuot.geometry.grids.lattice import Lattice
 from gpuot.geometry.grids.tilt import Tilt
 
@@ -63,6 +63,17 @@ class SeparableGrid(GridGeometry):
 
     def mean_displacement(self, h: Array, eps: float) -> Array:
         return self._means(h, eps, lambda axis: Tilt.of(self.lattice.displacements(axis), eps))[1]
+
+    @property
+    def convex_by_axis(self) -> bool:
+        return isinstance(self.cost, Power) and self.cost.power >= 1
+
+    def cheapest(self, h: Array, width: int) -> Candidates:
+        if not self.convex_by_axis:
+            return super().cheapest(h, width)
+        from gpuot.geometry.grids import envelope  # it imports Numba
+
+        return envelope.cheapest(self.lattice, self.cost, h, width)
 
     def extent(self) -> Extent:
         greatest = sum(self._costs(axis).max() for axis in self.lattice.axes)

@@ -27,15 +27,26 @@ def _widths(steps: Array, axis: int, periodic: bool) -> Array:
 
 def splat(lattice: Lattice, image: Array, moves: Array) -> Array:
     """The image after each cell has moved by its entry in the (*shape, axes) `moves`."""
-    held, absent = np.nonzero(image), 3 - len(lattice.shape)
-    # The kernel always sees three axes.
-    lows, highs = np.zeros((3, len(held[0]))), np.ones((3, len(held[0])))
-    for axis, periodic in enumerate(lattice.periodic):
-        steps = moves[..., axis] / lattice.spacing[axis]
-        halves, centres = _widths(steps, axis, periodic)[held] / 2, held[axis] + steps[held] + 0.5
-        lows[absent + axis], highs[absent + axis] = centres - halves, centres + halves
+    held, steps = np.nonzero(image), moves / lattice.spacing
+    centres = [held[axis] + steps[..., axis][held] for axis in lattice.axes]
+    widths = [
+        _widths(steps[..., axis], axis, wraps)[held] for axis, wraps in enumerate(lattice.periodic)
+    ]
+    return _paint(lattice, image[held], np.array(centres), np.array(widths))
+
+
+def carry(lattice: Lattice, starts: Array, ends: Array, masses: Array, t: float) -> Array:
+    """The image of masses that are a share `t` of the way from one cell to another."""
+    centres = lattice.cells(starts) + t * np.rint(lattice.moves(starts, ends) / lattice.spacing)
+    return _paint(lattice, masses, centres.T, 1.0)
+
+
+def _paint(lattice: Lattice, masses: Array, centres: Array, widths: Array | float) -> Array:
+    absent = 3 - len(lattice.shape)  # the kernel always sees three axes
+    lows, highs = np.zeros((3, len(masses))), np.ones((3, len(masses)))
+    lows[absent:], highs[absent:] = centres + 0.5 - widths / 2, centres + 0.5 + widths / 2
     canvas = np.zeros((1,) * absent + lattice.shape)
-    _share_out(image[held], lows, highs, (False,) * absent + lattice.periodic, canvas)
+    _share_out(masses, lows, highs, (False,) * absent + lattice.periodic, canvas)
     return canvas.reshape(lattice.shape)
 
 

@@ -28,8 +28,8 @@ def contraction(solution: Solution) -> float | None:
     return factor if factor < 1 - 1e-6 else None
 
 
-def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
-    """The dual objective of the feasible pair that two c-transforms make of `g`."""
+def feasible_pair(problem: Problem, g: Array, eps: float) -> tuple[Array, Array]:
+    """The potentials that two c-transforms make of `g`."""
     source, target = problem.source, problem.target
     geometry = problem.geometry.for_products(source.weights, target.weights)
     # A softmin is never above the minimum, so a very sharp one is a safe c-transform.
@@ -41,7 +41,13 @@ def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
         return np.minimum(least, UNREACHABLE if rule is None else min(rule.high, UNREACHABLE))
 
     f = transform(geometry, g, target, source)
-    g = transform(geometry.T, f, source, target)
+    return f, transform(geometry.T, f, source, target)
+
+
+def lower_bound(problem: Problem, g: Array, eps: float) -> Array:
+    """The dual objective of `feasible_pair`."""
+    source, target = problem.source, problem.target
+    f, g = feasible_pair(problem, g, eps)
     terms = [
         _built_in(source).conjugate(f, source.weights),
         _built_in(target).conjugate(g, target.weights),

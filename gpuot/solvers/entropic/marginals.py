@@ -81,12 +81,29 @@ class BuiltIn(Marginal):
     def penalty(self, marginal: Array, weights: Array) -> Array:
         return np.zeros_like(weights, shape=len(weights))
 
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The range of the potential when there is no entropy."""
+        return -math.inf, math.inf
+
+    def capped(self, potential: Array, weights: Array) -> Array:
+        """The potential, lowered to where more of it would gain nothing."""
+        return np.minimum(potential, self.limits[1])
+
+    def violation(self, marginal: Array, weights: Array) -> Array | float:
+        """How far, in L1, each problem's marginal breaks this side's hard constraints."""
+        return 0.0
+
 
 class Pointwise(BuiltIn):
     """A marginal whose update is a `Rule`."""
 
     @abstractmethod
     def rule(self, eps: float) -> Rule: ...
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.rule(0.0)[1:]
 
     def update(self, softmin: Array, weights: Array, eps: float) -> Array:
         return self.rule(eps)(softmin)
@@ -107,6 +124,9 @@ class Exact(Pointwise):
 
     def conjugate(self, potential: Array, weights: Array) -> Array:
         return _total(weights * potential)
+
+    def violation(self, marginal: Array, weights: Array) -> Array:
+        return _total(np.abs(marginal - weights))
 
 
 @dataclass(frozen=True)
@@ -154,6 +174,9 @@ class AtMost(Pointwise):
     def conjugate(self, potential: Array, weights: Array) -> Array:
         return _total(weights * np.minimum(potential, 0.0))
 
+    def violation(self, marginal: Array, weights: Array) -> Array:
+        return _total(np.maximum(marginal - weights, 0.0))
+
 
 @dataclass(frozen=True)
 class Partial(BuiltIn):
@@ -171,6 +194,12 @@ class Partial(BuiltIn):
     def conjugate(self, potential: Array, weights: Array) -> Array:
         ordered, weights, before, last = self._fill(potential, weights)
         return _total(np.clip(self.mass - before, 0.0, weights) * np.minimum(ordered, last))
+
+    def capped(self, potential: Array, weights: Array) -> Array:
+        return np.minimum(potential, self._fill(potential, weights)[3])
+
+    def violation(self, marginal: Array, weights: Array) -> Array:
+        return _total(np.maximum(marginal - weights, 0.0)) + np.abs(_total(marginal) - self.mass)
 
     def _fill(self, prices: Array, weights: Array) -> tuple[Array, Array, Array, Array]:
         """Sorted by price: prices, weights, the weight before each, and the last price needed."""

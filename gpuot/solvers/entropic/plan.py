@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuot.backends.costs import Array
+from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Block, Entries, Geometry
 from gpuot.solvers.entropic.marginals import KL, Exact
 from gpuot.solvers.entropic.problem import UNREACHABLE, Iterate, Problem, Side
@@ -23,8 +24,15 @@ class Plan:
     eps: float
 
     @property
+    def backend(self) -> Backend:
+        return self.geometry.backend
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.row), self.row.shape[1], self.column.shape[1]
+
+    @property
     def T(self) -> "Plan":
-        """The transposed plan."""
         return Plan(self.geometry.T, self.column, self.row, self.eps)
 
     def single(self, index: int) -> "Plan":
@@ -36,20 +44,16 @@ class Plan:
         return np.exp((self.row - softmin) / self.eps)
 
     def row_sums(self) -> Array:
-        """The row marginal."""
         return self._row_mass(self.geometry.softmin(self.column, self.eps))
 
     def row_means(self, values: Array) -> Array:
-        """Each row's mean of (problems or 1, columns, channels) values."""
         return self.geometry.average(self.column, values, self.eps)[1]
 
     def times(self, values: Array) -> Array:
-        """The plan times (problems or 1, columns, channels) values."""
         softmin, means = self.geometry.average(self.column, values, self.eps)
         return self._row_mass(softmin)[:, :, None] * means
 
     def cost(self) -> Array:
-        """`<C, P>` for each problem."""
         softmin, means = self.geometry.mean_cost(self.column, self.eps)
         return (self._row_mass(softmin) * means).sum(axis=1)
 
@@ -63,7 +67,6 @@ class Plan:
             yield block._replace(costs=np.exp(exponents / self.eps))
 
     def dense(self) -> Array:
-        """The whole plan."""
         plan = np.zeros_like(self.row, shape=(*self.row.shape, self.column.shape[1]))
         for rows, columns, masses in self.blocks():
             if columns is None:
@@ -75,7 +78,6 @@ class Plan:
         return plan
 
     def entries(self, chosen: Array, floor: float) -> Iterator[tuple[Array, Entries]]:
-        """The entries above a share of their row's sum, in blocks, with the problem of each."""
         to_host = self.geometry.backend.to_host
         for rows, columns, masses in self.blocks(chosen):
             kept = np.nonzero(masses > floor * masses.sum(axis=2, keepdims=True))
@@ -83,8 +85,10 @@ class Plan:
             found = slots if columns is None else to_host(columns)[lines, slots]
             yield problems, Entries(rows[lines], found, to_host(masses[kept]))
 
-    def sample(self, count: int, random: np.random.Generator) -> Array:
-        """(count, 2) pairs of a row and a column, drawn from one problem's plan. On the host."""
+    def sample(self, index: int, count: int, random: np.random.Generator) -> Array:
+        return self.single(index)._sample(count, random)
+
+    def _sample(self, count: int, random: np.random.Generator) -> Array:
         to_host = self.geometry.backend.to_host
         sent = to_host(self.row_sums()[0])
         pairs = np.empty((count, 2), np.int64)

@@ -28,6 +28,7 @@ class Certified(NamedTuple):
     lower: Array
     upper: Array
     gap: Array
+    g: Array  # that gave the lower bound
 
 
 def solve_proximal(
@@ -39,17 +40,20 @@ def solve_proximal(
     )
     eps, inner_tol, lower = reg, tol, np.full_like(typical, -np.inf)
     solved: list[tuple[float, Array]] = []
+    best = np.zeros_like(problem.target.weights)
     while True:
         solution = Solution(problem, solve(problem, eps, inner_tol, monitor, start), eps)
         solved = [*solved[-1:], (eps, solution.iterate.plain)]
         # The line of the potential gives a far better bound than the potential itself.
-        lower = np.fmax(lower, lower_bound(problem, extrapolate(solved, 0.0), eps))
+        guess = extrapolate(solved, 0.0)
+        bound = lower_bound(problem, guess, eps)
+        best, lower = np.where((bound > lower)[:, None], guess, best), np.fmax(lower, bound)
         upper = upper_bound(solution)
         size = np.maximum(np.abs(upper), ZERO_SHARE * typical + TINY)
         gap = (upper - lower) / size
         rounding = float(solution.iterate.rounding.max())
         if float(gap.max()) <= tol or monitor.left <= 0 or not rounding * COOLING * 4 < tol:
-            return Certified(solution, lower, upper, gap)
+            return Certified(solution, lower, upper, gap, best)
         # Misplaced mass widens the bounds by its own cost, which must stay under the gap.
         wanted = max(float(gap.min()) / 100, tol / 4) * float((size / typical).min())
         eps, inner_tol = eps / COOLING, min(tol, max(wanted, 4 * COOLING * rounding))

@@ -4,10 +4,11 @@ Numba's own `parallel=True` is, depending on the threading layer installed, unsa
 threads or across `fork`, and it cannot be interrupted. Plain Python threads have neither fault.
 """
 
+import contextvars
 import functools
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from numba.core import config
@@ -46,7 +47,11 @@ def run(task: Callable[[int, int], object], units: int, work: float) -> None:
                 return
             task(start, stop)
 
-    helpers = [_pool().submit(drain) for _ in range(min(THREADS, count) - 1)]
+    # A copy of the context carries NumPy's error state along.
+    helpers = [
+        _pool().submit(contextvars.copy_context().run, drain)
+        for _ in range(min(THREADS, count) - 1)
+    ]
     try:
         drain()
     finally:
@@ -54,3 +59,15 @@ def run(task: Callable[[int, int], object], units: int, work: float) -> None:
     for future in helpers:
         if not future.cancel():
             future.result()
+
+
+def each[T, R](function: Callable[[T], R], items: Sequence[T], work: float) -> list[R]:
+    """The function of every item, in order. Together they are `work` long."""
+    results: dict[int, R] = {}
+
+    def task(start: int, stop: int) -> None:
+        for index in range(start, stop):
+            results[index] = function(items[index])
+
+    run(task, len(items), work)
+    return [results[index] for index in range(len(items))]

@@ -1,0 +1,73 @@
+"""Each cell's cheapest partners, for a cost that is a sum of convex costs along the axes."""
+
+import numpy as np
+
+from gpuot.backends.costs import Array
+from gpuot.backends.numpy.backend import lowest
+from gpuot.geometry.base import Candidates
+from gpuot.geometry.grids.base import Cost
+from gpuot.geometry.grids.lattice import Lattice
+from gpuot.jit import kernel
+
+
+def cheapest(lattice: Lattice, cost: Cost, h: Array, width: int) -> Candidates:
+    """The very cheapest, found one axis at a time, and the cells round it."""
+    least, best = -h, np.arange(lattice.size)
+    tables: list[Array] = []
+    for n, step, periodic in zip(lattice.shape, lattice.spacing, lattice.periodic, strict=True):
+        reach = n * periodic  # a periodic line is unrolled this far on both sides
+        costs = cost(step * np.arange(-2 * n, 2 * n + 1.0)[:, None])
+        prices, origins = (np.ascontiguousarray(each.reshape(n, -1).T) for each in (least, best))
+        least, best = np.empty_like(prices), np.empty_like(origins)
+        _along(prices, origins, costs, reach, np.empty(n, np.int64), least, best)
+        tables.append(cost(lattice.displacements(len(tables))[:, None]))
+    radius = max(1, round(width ** (1 / max(1, sum(n > 1 for n in lattice.shape))) / 2 - 0.25))
+    own, centres = (
+        np.unravel_index(each, lattice.shape) for each in (np.arange(lattice.size), best.ravel())
+    )
+    columns, costs = np.zeros((1, lattice.size), np.int64), np.zeros((1, lattice.size))
+    for axis, (n, table) in enumerate(zip(lattice.shape, tables, strict=True)):
+        steps = np.array(
+            sorted(range(-radius, radius + 1), key=abs)[
+                : n if lattice.periodic[axis] else 2 * n - 1
+            ]
+        )
+        places = centres[axis] + steps[:, None]
+        along = table[n - 1 + own[axis] - places % n]
+        if not lattice.periodic[axis]:
+            along[(places < 0) | (places >= n)] = np.inf
+        columns = (columns[:, None] * n + places % n).reshape(-1, lattice.size)
+        costs = (costs[:, None] + along).reshape(-1, lattice.size)
+    if h.min() == -np.inf:
+        costs[h[columns] == -np.inf] = np.inf
+    columns, costs = columns.T, costs.T
+    if columns.shape[1] > 2 * width:
+        kept = lowest(costs - h[columns], 2 * width if width > 1 else 1)
+        columns, costs = (
+            np.take_along_axis(columns, kept, 1),
+            np.where(kept < 0, np.inf, np.take_along_axis(costs, kept, 1)),
+        )
+    return Candidates(np.ascontiguousarray(columns), np.ascontiguousarray(costs))
+
+
+@kernel
+def _along(
+    prices: Array, origins: Array, costs: Array, reach: int, at: Array, least: Array, best: Array
+) -> None:
+    """The least of `prices[j] + cost(j - i)` on each line. The best `j` never falls with `i`."""
+    lines, n = prices.shape
+    for line in range(lines):
+        stride = 1
+        while 2 * stride <= n:
+            stride *= 2
+        while stride:
+            for i in range(stride - 1, n, 2 * stride):
+                first = at[i - stride] if i >= stride else -reach
+                last = at[i + stride] if i + stride < n else n - 1 + reach
+                lowest, chosen = np.inf, first
+                for j in range(first, last + 1):
+                    price = prices[line, j - n if j >= n else j] + costs[2 * n + j - i]
+                    lowest, chosen = (price, j) if price < lowest else (lowest, chosen)
+                at[i], least[line, i] = chosen, lowest
+                best[line, i] = origins[line, chosen - n if chosen >= n else chosen]
+            stride //= 2

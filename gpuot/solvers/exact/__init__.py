@@ -1,0 +1,1 @@
+"""Transport with no regularisation. Its loops are sequential, and run on the host."""
