@@ -1,10 +1,13 @@
 """Computational optimal transport: fast to a checked answer, and never silently wrong."""
 
-from gpuot import plot
+from gpuot import graph, plot
 from gpuot.api.barycenters import BarycenterResult, barycenter, barycenter_grid
+from gpuot.api.dynamic import DynamicResult, solve_dynamic
 from gpuot.api.gaussians import Gaussian, GaussianResult, barycenter_gaussian, solve_gaussian
+from gpuot.api.graphs import barycenter_graph, solve_graph
 from gpuot.api.options import Options
 from gpuot.api.pairwise import PairwiseResult, pairwise_grid, pairwise_sample
+from gpuot.api.propagation import PropagationResult, propagate
 from gpuot.api.result import Result
 from gpuot.api.solve import solve, solve_assignment, solve_grid, solve_sample
 from gpuot.api.sorting import equalize_histogram, match_histogram, sliced_wasserstein
@@ -18,28 +21,35 @@ __all__ = [
     "BackendError",
     "BarycenterResult",
     "ConvergenceWarning",
+    "DynamicResult",
     "Gaussian",
     "GaussianResult",
     "Marginal",
     "Options",
     "PairwiseResult",
+    "PropagationResult",
     "Result",
     "Step",
     "barycenter",
     "barycenter_gaussian",
+    "barycenter_graph",
     "barycenter_grid",
     "c_transform",
     "c_transform_grid",
     "c_transform_sample",
     "equalize_histogram",
+    "graph",
     "match_histogram",
     "pairwise_grid",
     "pairwise_sample",
     "plot",
+    "propagate",
     "sliced_wasserstein",
     "solve",
     "solve_assignment",
+    "solve_dynamic",
     "solve_gaussian",
+    "solve_graph",
     "solve_grid",
     "solve_sample",
 ]

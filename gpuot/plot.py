@@ -100,6 +100,19 @@ def displacement(result: Result, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
+def flow(result: Result, ax: "Axes | None" = None) -> "Axes":
+    """The flow of a W1 solve on an image: its size in grey, and its streamlines."""
+    spacing = result.spacing
+    if spacing is None or len(spacing) != 2 or (field := _host(result.flow)).ndim != 3:
+        raise ValueError("flow draws in the plane: it needs one problem on a grid with 2 axes")
+    ax, sizes = ax or _subplots(), np.linalg.norm(field, axis=2)
+    _show(ax, sizes, spacing, 1.5 * sizes.max())
+    y, x = (step * np.arange(n) for step, n in zip(spacing, sizes.shape, strict=True))
+    down, across = (np.ma.masked_where(sizes < 0.03 * sizes.max(), field[..., k]) for k in (0, 1))
+    ax.streamplot(x, y, across, down, color=ACCENT, linewidth=0.8, density=1.2)
+    return ax
+
+
 def interpolation(result: Result, frames: int = 7) -> "list[Axes]":
     """A strip of `interpolate(t)` from 0 to 1, on one scale. Points show their first two axes."""
     masses, times = _masses(result)[0], np.linspace(0, 1, count(frames, "frames", 2))

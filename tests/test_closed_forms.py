@@ -45,7 +45,7 @@ def test_a_long_line_of_near_ties(weighted, rng):
 @pytest.mark.parametrize("cost", [np.cosh, lambda d: np.sqrt(np.abs(d))], ids=["convex", "concave"])
 def test_a_function_on_the_line(cost, rng, monkeypatch):
     monkeypatch.setattr(HostBackend, "cache_bytes", lambda _: 0)
-    x, y, even = *rng.normal(size=(2, 400)), np.full(400, 1 / 400)
+    x, y, even = *rng.normal(size=(2, 600)), np.full(600, 1 / 600)
     r = gpuot.solve_sample(x, y, metric=lambda x, y: cost(x - y.T))
     assert_certified(r, cost(x[:, None] - y), even, even)
     assert (r.n_iter == 0) == (cost is np.cosh)

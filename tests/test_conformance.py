@@ -9,6 +9,8 @@ from gpuot.backends import load_backend
 from gpuot.backends.costs import Compressed, Dense, Points, Sparse
 from gpuot.backends.lines import Line
 from gpuot.backends.protocol import History, Rule, Stage
+from gpuot.geometry.grids.lattice import Lattice
+from gpuot.solvers.flows.mesh import Mesh
 from tests import reference
 
 POINTS = {
@@ -259,3 +261,63 @@ def test_convolution_along_lines(kernels, n, lines, eps, rng):
         C = costs[n - 1 + np.arange(n)[:, None] - np.arange(n)]
         actual = kernels.convolve(Line.of(costs, eps, kernels.asarray), kernels.asarray(h))
         assert_close(kernels, actual, -softmin(C[None], h.T, eps), 1e-11)
+
+
+def check_staggered(kernels, shape, steps, precision):
+    """Against the definition: explicit matrices of slopes, and a projection by bisection."""
+    rng, lattice = (
+        np.random.default_rng(5),
+        Lattice(shape, (0.5, 2.0, 1.0)[: len(shape)], (False,) * len(shape)),
+    )
+    frames, size, walls = steps + 1, lattice.size, rng.random(shape) < 0.2
+    potential, caps = rng.normal(size=(steps or 1, size)) / 4, rng.random(size) + 0.5
+    with kernels.running():
+        mesh = Mesh(lattice, steps, kernels, walls)
+        given = np.zeros_like(potential), rng.random((frames, size)), caps
+        state = mesh.state(*map(kernels.asarray, given), precision)
+        for _ in range(5):  # with a step of zero, only the projection goes on
+            kernels.relax(state, kernels.asarray(potential.astype(precision)), float(_ == 0))
+        total = kernels.to_host(kernels.diverge(state))
+    slopes, rises, pressure = map(kernels.to_host, state[:3])
+
+    squares, wanted, cells = (
+        np.zeros((frames, size)),
+        np.zeros_like(potential),
+        np.indices(shape).reshape(len(shape), -1),
+    )
+    for copy, (axis, stride, behind, before) in enumerate(kernels.to_host(state.copies)):
+        low = np.flatnonzero(cells[axis] < shape[axis] - 1)
+        matrix, is_open = np.zeros((size, size)), np.ones(size, bool)
+        scale = 1 / lattice.spacing[axis] / (2 if steps else 1)
+        matrix[low + behind * stride, low], matrix[low + behind * stride, low + stride] = (
+            -scale,
+            scale,
+        )
+        is_open[low + behind * stride] = ~(walls.flat[low] | walls.flat[low + stride])
+        at = slice(before, before + len(potential))
+        np.testing.assert_allclose(slopes[at, copy], potential @ matrix.T, atol=1e-6)
+        squares[at] += slopes[at, copy] ** 2 * is_open
+        wanted += (slopes[at, copy] * np.where(is_open, 2 / (1 + pressure[at]) - 1, 1)) @ matrix
+    if steps:
+        low, high = np.zeros_like(squares), np.tile(caps, (frames, 1))
+        for _ in range(50):
+            middle = (low + high) / 2
+            outside = rises - middle + squares / (1 + middle) ** 2 / 2 > 0
+            low, high = np.where(outside, [middle, high], [low, middle])
+        np.testing.assert_allclose(pressure[1:-1], low[1:-1], atol=1e-5)
+        np.testing.assert_allclose(
+            (rises - given[1])[1:-1], steps * np.diff(potential, axis=0), atol=1e-5
+        )
+    else:
+        np.testing.assert_allclose(pressure, np.maximum(np.sqrt(squares) - 1, 0), atol=1e-6)
+    wanted += -steps * np.diff(rises - 2 * pressure, axis=0) if steps else rises
+    np.testing.assert_allclose(total, wanted, atol=1e-4)
+    return total
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "steps"), [((9,), 2), ((33, 35), 3), ((3, 1, 4), 4), ((6, 5), 0)]
+)
+def test_staggered_updates(kernels, shape, steps, precision):
+    check_staggered(kernels, shape, steps, precision)

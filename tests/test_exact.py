@@ -40,7 +40,9 @@ def assert_certified(r, C, a, b):
     assert slack[P > 0].max() <= noise
     assert r.value == pytest.approx(reference.linear(P, C), rel=1e-12, abs=0)
     assert r.bounds[0] <= r.value <= r.bounds[1]
-    assert r.method in ("hungarian", "circle") or np.count_nonzero(P) < len(a) + len(b)
+    assert r.method in ("hungarian", "circle", "min-cost flow") or np.count_nonzero(P) < len(
+        a
+    ) + len(b)
 
 
 def awkward(rng, most=30):

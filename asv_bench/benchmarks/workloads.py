@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from . import images
+from . import images, programs
 from .clouds import Work, histograms, patches, pixels, stored, vertices
+from .programs import ExactWork
 
 # Each name's description, target speed-up and maker.
 WORKLOADS = {
@@ -57,3 +58,35 @@ for kind, name in images.CLASSES.items():
         25,
         partial(images.four, kind),
     )
+
+WORKLOADS |= {
+    "exact-meshes": (
+        "exact, 5,000 x 5,000 mesh vertices",
+        10,
+        lambda rng: ExactWork("points", tuple(vertices(rng, 5000))),
+    ),
+    "exact-stored": (
+        "exact, stored 4,000 x 4,000 distances",
+        5,
+        lambda rng: ExactWork("matrix", (stored(rng).M,)),
+    ),
+    "exact-digits": ("exact, all pairs of 50 MNIST digits", 4, programs.digits),
+    "exact-line": (
+        "exact, 2,000,000 points a side on a line",
+        5,
+        lambda rng: ExactWork("line", tuple(rng.normal(size=(2, 2_000_000)))),
+    ),
+    "exact-tiny": (
+        "exact, 10 x 10 with weights",
+        1,
+        lambda rng: ExactWork("matrix", (rng.random((10, 10)), *rng.dirichlet([1] * 10, 2))),
+    ),
+}
+for kind, name in images.CLASSES.items():
+    WORKLOADS[f"exact-{name}"] = (
+        f"exact, two 64 x 64 {kind} images",
+        150,
+        partial(programs.images, kind, 64),
+    )
+for n in (10, 100, 300, 2000):
+    WORKLOADS[f"assignment-{n}"] = f"random {n} x {n} assignment", 1, partial(programs.noise, n)

@@ -28,7 +28,7 @@ from gpuot.api.inputs import (
     stacked,
 )
 from gpuot.api.matrices import Given, read_matrix
-from gpuot.api.options import Options, Settings, read_options
+from gpuot.api.options import Options, Settings, read_options, refuse
 from gpuot.api.placement import Placement, on_host
 from gpuot.api.posing import Call, Reg
 from gpuot.api.progress import reporting
@@ -61,7 +61,9 @@ class BarycenterResult(Diagnosed):
 
     def __init__(self, call: _Call, problem: Barycenter, solved: Iterate, monitor: Monitor) -> None:
         settings, eps, tol = call.settings, call.reg, call.tol
-        super().__init__(settings, monitor, "sinkhorn", eps, tol, float(solved.error.max()))
+        super().__init__(
+            settings, monitor, settings.method or "sinkhorn", eps, tol, float(solved.error.max())
+        )
         self._call, self._problem, self._centre = call, problem, problem.centre(solved, eps)[0]
         if problem.shared.rho == math.inf:
             self._centre *= problem.source.weights[0].sum() / self._centre.sum()
@@ -116,7 +118,7 @@ def barycenter(
         reg: The weight of each plan's entropy, in cost units, or `"auto"`.
         **options: `unbalanced`, `tol`, `backend`, `max_iter` and `progress`.
     """
-    settings = _read_options(options, M, histograms)
+    settings = barycenter_options(options, M, histograms)
     with settings.backend.running():
         if _is_list_of(M, 2):
             M, histograms = _padded(M, histograms)
@@ -132,7 +134,7 @@ def barycenter(
         shares = read_shares(weights, len(given), "histograms")
         if cost.batch not in (None, 1) and not shares.all():
             cost = read_matrix(as_numbers(M, "M")[np.flatnonzero(shares)], settings.backend)
-        result = _solve(cost, inputs, "histograms", shares, Space(), reg, settings, None)
+        result = solve_barycenter(cost, inputs, "histograms", shares, Space(), reg, settings, None)
     return warned(result)
 
 
@@ -161,7 +163,7 @@ def barycenter_grid(
         normalize: Scale every image to mass 1 first.
         **options: `unbalanced`, `tol`, `backend`, `max_iter` and `progress`.
     """
-    settings = _read_options(options, images)
+    settings = barycenter_options(options, images)
     with settings.backend.running():
         shape, inputs = read_stack(images, "images", normalize=normalize)
         grid = Grid.read(read_lattice(shape, spacing, periodic), metric, settings)
@@ -170,7 +172,7 @@ def barycenter_grid(
         step_cost = grid.geometry.step_cost
         reg = step_cost if isinstance(reg, str) and reg == "auto" and step_cost else reg
         shares = read_shares(weights, len(inputs.array), "images")
-        result = _solve(
+        result = solve_barycenter(
             grid.cost, inputs, "images", shares, grid, reg, settings, step_cost if debias else None
         )
     return warned(result)
@@ -201,11 +203,12 @@ def _padded(costs: Any, histograms: Any) -> tuple[Array, Array]:
     )
 
 
-def _read_options(options: Options, *arrays: Any) -> Settings:
-    settings = read_options(options, *arrays, methods=("sinkhorn",))
-    for name in ("mass", "marginals", "potentials_init"):
-        if options.get(name) is not None:
-            raise ValueError(f"a barycenter cannot take {name}")
+def barycenter_options(
+    options: Options, *arrays: Any, methods: tuple[str, ...] = ("sinkhorn",)
+) -> Settings:
+    """Those that a barycenter takes."""
+    settings = read_options(options, *arrays, methods=methods)
+    refuse(options, "a barycenter", "mass", "marginals", "potentials_init")
     source, target = settings.marginals
     if source != target or not isinstance(source, Exact | KL):
         raise ValueError("a barycenter's unbalanced must be one number, with unbalanced_type='KL'")
@@ -246,7 +249,7 @@ def _usable_columns(cost: Given, a: Array, name: str, *, balanced: bool) -> Arra
     return backend.asarray(usable)
 
 
-def _solve(
+def solve_barycenter(
     cost: Given,
     inputs: Weights,
     name: str,

@@ -40,12 +40,13 @@ class Diagnosed:
         """Whether `tol` holds in float64."""
         return self.status == "converged"
 
-    def _fall_short(self, reached: str, *, by_rounding: bool) -> None:
+    def _fall_short(self, reached: str, *, by_rounding: bool, stall: str | None = None) -> None:
         cause = f"it stopped at max_iter={self._max_iter}. Raise max_iter"
         cause += ", tol or reg" if self.reg else " or tol"
         if by_rounding and self.n_iter < self._max_iter:
             cause = "float64 can resolve no more" + " at this reg" * bool(self.reg)
             cause += ". Raise tol" + " or reg" * bool(self.reg) + ", or shrink the largest costs"
+            cause = stall or cause
         self.status = f"not converged: {reached}, and {cause}."
 
     def _check_marginals(self, rounding: float) -> None:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from gpuot.api.feasibility import check_feasible
-from gpuot.api.placement import on_host
-from gpuot.api.posing import Call, pose
+from gpuot.api.posing import Call, Posed, pose
 from gpuot.api.progress import reporting
 from gpuot.api.result import Result
 from gpuot.solvers.driver import Monitor
@@ -16,18 +15,24 @@ from gpuot.solvers.exact.unbalanced import solve_unbalanced
 FLOAT32_BLUR = 2.0**-22
 
 
+def exact_problem(call: Call, posed: Posed) -> Problem:
+    """For weights that were posed on the host."""
+    source, target = posed.marginals
+    if not isinstance(source, BuiltIn) or not isinstance(target, BuiltIn):
+        raise ValueError("marginals of your own need reg: set it to a positive number or 'auto'")
+    blur = FLOAT32_BLUR * any(side.single and not side.uniform for side in call.weights)
+    if posed.context.mass_ratio is not None:
+        blur += 2 * float(np.abs(posed.context.mass_ratio - 1).max())
+    return Problem(call.cost.geometry, posed.a, posed.b, source, target, min(blur, posed.aim))
+
+
 def solve_exact(call: Call, *, debias: bool = False) -> Result:
     """Call it inside `backend.running()`."""
-    cost, weights, space, settings = call
+    cost, _, space, settings = call
     if debias and (isinstance(settings.marginals[1], Partial) or not space.is_metric):
         raise ValueError("with no reg, debias cannot be combined with mass or a metric function")
     a, b, (source, target), g, context = posed = pose(call, host=True)
-    if not isinstance(source, BuiltIn) or not isinstance(target, BuiltIn):
-        raise ValueError("marginals of your own need reg: set it to a positive number or 'auto'")
-    blur = FLOAT32_BLUR * any(side.single and not side.uniform for side in weights)
-    if context.mass_ratio is not None:
-        blur += 2 * float(np.abs(on_host(context.mass_ratio) - 1).max())
-    problem = Problem(cost.geometry, a, b, source, target, min(blur, posed.aim))
+    problem = exact_problem(call, posed)
     with reporting(settings.progress, 0.0, context.tol) as report:
         monitor = Monitor(settings.max_iter, report)
         if not isinstance(source, KL) and not isinstance(target, KL):

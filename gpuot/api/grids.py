@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from gpuot.api.clouds import check_reach, norm_and_power
 from gpuot.api.inputs import Weights, as_finite, as_numbers, checked_weights, positive, stacked
 from gpuot.api.matrices import Given, check_costs
-from gpuot.api.options import Settings
+from gpuot.api.options import FLOW_METHODS, Settings
 from gpuot.api.placement import on_host
 from gpuot.api.space import Space
 from gpuot.backends.costs import Array
@@ -146,8 +146,35 @@ class Grid(Space):
     def is_metric(self) -> bool:
         return isinstance(self.geometry.cost, Power)
 
-    def _mean_moves(self, plan: Coupling) -> Array:
+    def flow_method(self, settings: Settings) -> str | None:
+        """The method for a solve with no `reg`, if it is one that has no use for pairs of cells."""
+        cost, lattice, method = self.geometry.cost, self.geometry.lattice, settings.method
+        plain = (
+            settings.balanced and not any(lattice.periodic) and max(lattice.shape) < lattice.size
+        )
+        if method in FLOW_METHODS:
+            wanted = Power(2, 1.0 if method == "beckmann" else 2.0)
+            if cost != wanted or not plain or settings.potentials_init is not None:
+                metric = "euclidean" if method == "beckmann" else "sqeuclidean"
+                raise ValueError(
+                    f"method={method!r} needs metric={metric!r}, exact marginals, 2 or 3 axes that "
+                    "are not periodic, and no potentials_init"
+                )
+            return method
+        if method is not None or not settings.balanced or max(lattice.shape) == lattice.size:
+            return None
+        return (
+            "min-cost flow"
+            if cost == Power(1, 1.0)
+            else "beckmann"
+            if plain and cost == Power(2, 1.0)
+            else None
+        )
+
+    def _mean_moves(self, plan: Coupling | Morph) -> Array:
         geometry, lattice = self.geometry, self.geometry.lattice
+        if isinstance(plan, Morph):
+            return geometry.backend.asarray(plan.source.moves)
         if isinstance(plan, Plan):
             return geometry.mean_displacement(plan.column, plan.eps)
         problems, rows, columns, shares = cast(SparsePlan, plan).conditional
@@ -167,7 +194,9 @@ class Grid(Space):
         moved = [at + lattice.sample(field, at) for field in geometry.backend.to_host(moves)]
         return geometry.backend.asarray(np.reshape(moved, (len(moves), *given.shape)))
 
-    def interpolate(self, plan: Coupling, t: float) -> Array:
+    def interpolate(self, plan: Coupling | Morph, t: float) -> Array:
+        if isinstance(plan, Morph):
+            return plan.frame(t)
         if isinstance(plan, SparsePlan):
             from gpuot.geometry.grids.splat import carry  # it imports Numba
 

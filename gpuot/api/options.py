@@ -18,6 +18,8 @@ from gpuot.solvers.entropic.marginals import KL, TV, AtMost, Exact, Marginal, Pa
 
 EXACT_METHODS = ("simplex", "hungarian", "auction")
 METHODS = ("sinkhorn", "proximal", *EXACT_METHODS)
+FLOW_METHODS = ("beckmann", "back_and_forth")
+GRID_METHODS = (*METHODS, "fft", *FLOW_METHODS)
 DEFAULT_MAX_ITER = 10_000
 
 type Seed = int | np.random.Generator | np.random.RandomState | None
@@ -96,6 +98,13 @@ def read_options(options: Options, *arrays: Any, methods: tuple[str, ...] = METH
         progress,
         seed,
     )
+
+
+def refuse(options: Options, call: str, *names: str) -> None:
+    """For a call that has no use for some options."""
+    for name in names:
+        if options.get(name) is not None:
+            raise ValueError(f"{call} cannot take {name}")
 
 
 def generator(seed: Seed) -> np.random.Generator:

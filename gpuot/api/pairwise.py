@@ -12,7 +12,7 @@ from gpuot.api.entropic import is_exact
 from gpuot.api.feasibility import check_one_mass
 from gpuot.api.grids import Grid, GridMetric, Periodic, Spacing, read_lattice, read_stack
 from gpuot.api.inputs import Weights, as_weights
-from gpuot.api.options import METHODS, Options, Settings, read_options
+from gpuot.api.options import GRID_METHODS, METHODS, Options, Settings, read_options
 from gpuot.api.placement import Placement, on_host
 from gpuot.api.posing import Call, Reg
 from gpuot.api.progress import counting
@@ -57,7 +57,7 @@ def pairwise_grid(
 
     Both are lists or stacks of arrays of one shape. `reg="auto"` picks one `reg` for all pairs.
     """
-    settings = _read_options(options, images, others, (*METHODS, "fft"))
+    settings = _read_options(options, images, others, GRID_METHODS)
     with settings.backend.running():
         shape, weights = read_stack(images, "images", normalize=normalize)
         named = {"images": weights}

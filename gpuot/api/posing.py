@@ -41,14 +41,18 @@ class Posed(NamedTuple):
         return self.context.tol - self.context.mass_mismatch
 
 
-def pose(call: Call, *, host: bool = False) -> Posed:
+def pose(call: Call, *, host: bool = False, default_tol: float | None = None) -> Posed:
     """The arrays are the backend's; or with `host` NumPy's, and not to be written to."""
     cost, (given_a, given_b), space, settings = call
     batch = batch_size(**{"the cost": cost.batch}, a=given_a.batch, b=given_b.batch)
     place = on_host if host else settings.backend.asarray
     a, b = (place(given.repeated(batch or 1, shared=host)) for given in call.weights)
     marginals, ratio, mismatch = settings.marginals, None, 0.0
-    tol = settings.tol or (1e-4 if cost.single and given_a.single and given_b.single else 1e-6)
+    tol = (
+        settings.tol
+        or default_tol
+        or (1e-4 if cost.single and given_a.single and given_b.single else 1e-6)
+    )
     if not (given_a.uniform and given_b.uniform and settings.balanced):
         marginals, ratio = settle_masses(marginals, a, b, max(given_a.rounding, given_b.rounding))
     if ratio is not None:

@@ -78,7 +78,7 @@ class Result(Diagnosed):
             self._check_marginals(answer.rounding)
         elif not answer.gap <= self.tol:
             reached = f"the {answer.gap_name} is {answer.gap:.2g}, above tol={self.tol:g}"
-            self._fall_short(reached, by_rounding=True)
+            self._fall_short(reached, by_rounding=True, stall=answer.stall)
 
     def __repr__(self) -> str:
         value = np.array2string(self._backend.to_host(self._answer.value), threshold=6)
@@ -103,7 +103,7 @@ class Result(Diagnosed):
     @_reads_cost
     def value_linear(self) -> Scalar:
         """`<C, P>`."""
-        return self._scalar(self._answer.plan.cost())
+        return self._scalar(self._answer.cost())
 
     @cached_property
     @_reads_cost
@@ -147,13 +147,13 @@ class Result(Diagnosed):
     @_reads_cost
     def marginal_a(self) -> Array:
         """The plan's row sums."""
-        return self._array(self._shaped(self._answer.plan.row_sums()))
+        return self._array(self._shaped(self._answer.marginal(0)))
 
     @cached_property
     @_reads_cost
     def marginal_b(self) -> Array:
         """The plan's column sums."""
-        return self._array(self._shaped(self._answer.plan.T.row_sums()))
+        return self._array(self._shaped(self._answer.marginal(1)))
 
     @cached_property
     @_reads_cost
@@ -167,6 +167,24 @@ class Result(Diagnosed):
         """A SciPy CSR array, or a list. With `reg`, only entries above 1e-12 of their row's sum."""
         plans = tables.sparse(self._answer.plan)
         return plans if self._context.batched else plans[0]
+
+    @cached_property
+    @_reads_cost
+    def flow(self) -> Any:
+        """Where the mass passes, for a cost that is a length.
+
+        On a grid: `(*a.shape, axes)`, the mass that crosses to each next cell times that step.
+        On a graph: a SciPy CSR array of the mass that goes from node to node, or a list of them.
+        """
+        flows = self._answer.flow()
+        if isinstance(flows, list):
+            return flows if self._context.batched else flows[0]
+        return self._array(self._shaped(flows))
+
+    @cached_property
+    def gap(self) -> float:
+        """The relative optimality residual that was held to `tol`, for methods that have one."""
+        return self._answer.gap
 
     @cached_property
     @_reads_cost
@@ -228,7 +246,7 @@ class Result(Diagnosed):
         On a grid and with no `points`, it is each cell's displacement: shape `(*a.shape, axes)`.
         """
         space, batched = self._context.space, self._context.batched
-        return self._array(space.map(self._answer.plan, points, batched=batched))
+        return self._array(space.map(self._answer.mover, points, batched=batched))
 
     @_reads_cost
     def interpolate(self, t: float) -> Array:
@@ -237,7 +255,7 @@ class Result(Diagnosed):
         With no `reg` it is McCann's: a point for each entry of `sparse_plan`, whose `data` are the
         weights. On a grid it is an image, from `marginal_a` at 0 to `marginal_b` at 1.
         """
-        return self._array(self._context.space.interpolate(self._answer.plan, share_of_way(t)))
+        return self._array(self._context.space.interpolate(self._answer.mover, share_of_way(t)))
 
     @_reads_cost
     def sample(self, k: int, *, random_state: Seed = None) -> Array:

@@ -22,7 +22,7 @@ from gpuot.api.grids import (
 )
 from gpuot.api.inputs import Weights, as_finite, as_weights, positive
 from gpuot.api.matrices import Given, read_matrix
-from gpuot.api.options import EXACT_METHODS, METHODS, Options, read_options
+from gpuot.api.options import EXACT_METHODS, FLOW_METHODS, GRID_METHODS, Options, read_options
 from gpuot.api.posing import Call, Reg
 from gpuot.api.result import Result
 from gpuot.api.space import Space
@@ -154,7 +154,7 @@ def solve_grid(
         batch: The first axis lists problems. One of the arrays may go without it.
         **options: See `Options`. `method="fft"` refuses what the FFT cannot do accurately.
     """
-    settings = read_options(options, a, b, methods=(*METHODS, "fft"))
+    settings = read_options(options, a, b, methods=GRID_METHODS)
     with settings.backend.running():
         arrays = as_finite(a, "a"), as_finite(b, "b")
         shape = common_shape(*arrays, batch=batch)
@@ -177,11 +177,19 @@ def _quick() -> Callable[..., Result | None]:
 def route(call: Call, reg: Reg, *, debias: bool = False) -> Result:
     """To the exact or the entropic solvers. Call it inside `backend.running()`."""
     method = call.settings.method
+    if (
+        is_exact(reg)
+        and isinstance(call.space, Grid)
+        and (chosen := call.space.flow_method(call.settings))
+    ):
+        from gpuot.api.flows import solve_grid_flow  # it imports Numba
+
+        return solve_grid_flow(call, call.space, chosen)
     if is_exact(reg) and method in (None, *EXACT_METHODS):
         from gpuot.api.exact import solve_exact  # it imports Numba
 
         return solve_exact(call, debias=debias)
-    if method in EXACT_METHODS:
+    if method in (*EXACT_METHODS, *FLOW_METHODS):
         raise ValueError(f"method={method!r} is exact, so it cannot take reg={reg!r}")
     return solve_entropic(call, reg, debias=debias)
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from gpuot.backends.costs import Array, Cost, Full, Groups, Points
 from gpuot.backends.lines import Line
+from gpuot.backends.staggered import Staggered
 
 type Precision = type[np.float32] | type[np.float64]
 
@@ -164,6 +165,18 @@ class Backend(Protocol):
 
     def convolve(self, line: Line, h: Array) -> Array:
         """`eps log sum_j exp((h[j, k] - cost[i - j]) / eps)` at `[k, i]`, for each line `k`."""
+
+    def relax(self, state: Staggered, potential: Array, step: float) -> None:
+        """Move the copies by `step` times the potential's slopes less their own projections.
+
+        Then project them anew. It fuses the gradient, the averaging and the proximal step.
+        """
+
+    def diverge(self, state: Staggered) -> Array:
+        """Minus the divergence of the copies reflected in their projections: (layers, cells)."""
+
+    def cosines(self, array: Array, axes: tuple[int, ...], *, inverse: bool = False) -> Array:
+        """The DCT of type 2, or its inverse. It may overwrite the array."""
 
     def sketch(self, cost: Full, h: Array, eps: float, width: int) -> tuple[Array, Array]:
         """Columns and values, (rows, width), of a sparse estimate of one conditional plan.

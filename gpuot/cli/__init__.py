@@ -3,22 +3,24 @@
 import platform
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from gpuot import BackendError, __version__, barycenter_grid, solve_grid
+from gpuot import BackendError, Options, __version__, barycenter_grid, solve_dynamic, solve_grid
 from gpuot import color as colors
-from gpuot.cli.images import check_destination, read_photo, write_photo
+from gpuot.backends.costs import Array
+from gpuot.cli.images import check_destination, read_levels, read_photo, write_photo
 from gpuot.cli.info import report
 from gpuot.cli.masses import Masses, common_size
 from gpuot.solvers.driver import ConvergenceWarning
 
 FAILED, NOT_CONVERGED = 1, 3
 PICTURE_TOL = 1e-4  # of the mass: less than 8 bits can show
-MOST_FRAMES, MOST_FRAME_PIXELS = 1000, 2**28
+MOST_FRAMES, MOST_FRAME_PIXELS, MOST_FLUID_PIXELS = 1000, 2**28, 2**24
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="Its suffix sets the format.")]
 Backend = Annotated[str | None, typer.Option(help="Where to compute.", show_default="numba")]
@@ -91,29 +93,67 @@ def morph(
             help="In pixels squared. More is smoother.", show_default="2, or more past 256 pixels"
         ),
     ] = None,
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Move it as a fluid, with no blur.")
+    ] = False,
+    obstacles: Annotated[
+        Path | None,
+        typer.Option(
+            help="A picture of walls to flow round. It implies --dynamic.", readable=False
+        ),
+    ] = None,
     invert: Invert = False,
     size: Size = None,
     backend: Backend = None,
 ) -> None:
     """Animate the mass of START moving to END."""
-    width, height = common_size((start, end), size)
-    if frames * width * height > MOST_FRAME_PIXELS:
+    inputs, dynamic = (
+        [start, end, *([obstacles] if obstacles else [])],
+        dynamic or obstacles is not None,
+    )
+    most = MOST_FLUID_PIXELS if dynamic else MOST_FRAME_PIXELS
+    if dynamic and reg is not None:
+        raise ValueError("--reg cannot be combined with --dynamic or --obstacles")
+    width, height = common_size(inputs, size)
+    if frames * width * height > most:
         raise ValueError(
-            f"{frames} frames of {width}x{height} are over the limit of {MOST_FRAME_PIXELS:,} "
+            f"{frames} frames of {width}x{height} are over the limit of {most:,} "
             "pixels in all: lower --frames or --size"
         )
     masses = Masses.read((start, end), (width, height), inverted=invert)
-    check_destination(output, masses.mode, inputs=(start, end), animated=True)
-    reg = 2 * max(1, width / 256, height / 256) ** 2 if reg is None else reg
-    plans = [
-        solve_grid(a, b, reg=reg, tol=PICTURE_TOL, backend=backend, progress=sys.stderr.isatty())
-        for a, b in masses.shapes.swapaxes(0, 1)
-    ]
+    check_destination(output, masses.mode, inputs=inputs, animated=True)
+    options: Options = {"backend": backend, "progress": sys.stderr.isatty()}
+    channels, times = masses.shapes.swapaxes(0, 1), np.linspace(0, 1, frames)
+    if dynamic:
+        walls = (
+            obstacles
+            and read_levels(obstacles, (width, height), inverted=invert).mean(axis=0) > 0.5
+        )
+        paths = [_round_walls(a, b, walls, frames, options) for a, b in channels]
+    else:
+        reg = 2 * max(1, width / 256, height / 256) ** 2 if reg is None else reg
+        options["tol"] = PICTURE_TOL
+        paths = [solve_grid(a, b, reg=reg, **options).interpolate for a, b in channels]
     first, *later = (
-        masses.picture(np.stack([plan.interpolate(t) for plan in plans]), np.array([1 - t, t]))
-        for t in np.linspace(0, 1, frames)
+        masses.picture(np.stack([path(t) for path in paths]), np.array([1 - t, t])) for t in times
     )
     write_photo(first, output, later=later)
+
+
+def _round_walls(
+    a: Array, b: Array, walls: Any, frames: int, options: Options
+) -> Callable[[float], Array]:
+    """What the walls cover of a picture is left out."""
+    if walls is not None:
+        if not (a[~walls].any() and b[~walls].any()):
+            raise ValueError(
+                "the obstacles cover all the mass of a picture: they are its bright part, or with "
+                "--invert its dark"
+            )
+        a, b = a * ~walls, b * ~walls
+    return solve_dynamic(
+        a, b, steps=max(frames - 1, 2), obstacles=walls, normalize=True, **options
+    ).interpolate
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """What every solver hands to a result. Arrays have a batch axis, and may be on the host."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -59,12 +59,29 @@ class Answer:
     reg: float | None = None
     gap: float = 0.0  # the worst relative optimality residual, for methods that stop on one
     gap_name = "relative gap between the bounds"
+    stall: str | None = None  # why it may stop short of that before `max_iter`, if not by rounding
     rounding: float = np.inf  # the marginal error that it could account for
 
     @property
     def plan(self) -> Coupling:
         """The plan."""
-        raise NotImplementedError
+        raise ValueError(
+            f"method {self.method!r} solves the continuous problem, and gives no plan between the "
+            "cells: set method='simplex' for the discrete one"
+        )
+
+    @property
+    def mover(self) -> Any:
+        """What a `Space` maps and interpolates by."""
+        return self.plan
+
+    def cost(self) -> Array:
+        """`<C, P>`."""
+        return self.plan.cost()
+
+    def marginal(self, side: int) -> Array:
+        """The plan's row sums, or for side 1 its column sums."""
+        return (self.plan.T if side else self.plan).row_sums()
 
     def potentials(self) -> tuple[Array, Array]:
         """The dual potentials, finite everywhere."""
@@ -72,7 +89,14 @@ class Answer:
 
     def bounds(self) -> tuple[Array, Array]:
         """A lower and an upper bound on the unregularised cost."""
-        raise NotImplementedError
+        raise ValueError(f"method {self.method!r} gives no bounds")
+
+    def flow(self) -> Any:
+        """See `Result.flow`, which it is but for the batch axis."""
+        raise ValueError(
+            "only a balanced solve with no reg has a flow: on a graph, or on a grid of 2 or 3 axes "
+            "with metric='euclidean' or 'cityblock'"
+        )
 
     def contraction(self) -> float | None:
         """See `Result.contraction`."""

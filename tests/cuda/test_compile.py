@@ -26,6 +26,7 @@ def variants(file, passes, **choices):
 VARIANTS = {
     "merge": variants("merge", [{}], CHANNELS=(0, 1, backend.CHANNELS)),
     "lines": variants("lines", [{}], OUTPUTS=(4, 8, 16, 32)),
+    "staggered": variants("staggered", [{"NEWTON_STEPS": 3}], REAL=("float", "double")),
     "sparse": variants("sparse", PASSES[2:]),
     "stored": variants("stored", PASSES, STORED=("float", "double"), ORDERED=(0, 1)),
     "distance": [

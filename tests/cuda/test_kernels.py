@@ -9,7 +9,14 @@ from gpuot.backends import load_backend
 from gpuot.backends.cupy import launch
 from gpuot.backends.lines import Line
 from gpuot.backends.protocol import Rule
-from tests.test_conformance import assert_close, build, conditional, potential, softmin
+from tests.test_conformance import (
+    assert_close,
+    build,
+    check_staggered,
+    conditional,
+    potential,
+    softmin,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -21,6 +28,7 @@ KINDS = [
     "sparse",
     "tensor",
     "lines",
+    "staggered",
 ]
 
 
@@ -47,6 +55,8 @@ def check_lines(n, lines):
 
 def check(kind, monkeypatch, n=515, m=300):
     """Both passes of a sweep, an average and a table. Returns the raw results."""
+    if kind == "staggered":
+        return check_staggered(load_backend("cupy"), (5, 3, n // 50), 3, np.float32)
     if kind == "lines":
         return check_lines(n // 10, m // 8)
     monkeypatch.setenv("GPUOT_TENSOR_CORES", str(int(kind == "tensor")))
@@ -110,6 +120,7 @@ def test_under_a_sanitizer(kind, sanitizer, state, monkeypatch):
         ("sparse.cu", "  row.join_lanes", "  if (i < n) row.join_lanes", "sparse", None),
         ("tensor.cu", "words[4]", "words[1]", "tensor", None),
         ("lines.cu", "t < block && first + t < n", "t < block", "lines", "address"),
+        ("staggered.cu", "if (low < 0 || low", "if (low", "staggered", "address"),
         ("softmax.cuh", "  recent *= shrink;", "", "dense-float32", None),
     ],
 )

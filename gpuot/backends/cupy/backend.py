@@ -17,6 +17,7 @@ from gpuot.backends.cupy.operands import Operand, Request
 from gpuot.backends.lines import Line
 from gpuot.backends.numpy.backend import ArrayShares, NumpyBackend
 from gpuot.backends.protocol import Precision, Rule, Sweep, folded
+from gpuot.backends.staggered import NEWTON_STEPS, Staggered
 
 CHANNELS = 4  # averaged in one pass
 BLOCKS_PER_PROCESSOR = 24  # several waves, so that the last one's idle processors matter little
@@ -147,6 +148,23 @@ class CupyBackend(NumpyBackend):
         blocks = -(-(-(-n // line.block) * lines) // THREADS)
         launch(cupy, variant, "convolve", blocks, h, run_tops, *line, out, n, lines)
         return out
+
+    def relax(self, state: Staggered, potential: Array, step: float) -> None:
+        self._staggered("relax", state, potential.shape, potential, step)
+
+    def diverge(self, state: Staggered) -> Array:
+        total = self.cupy.empty((int(state.rate) or 1, state.caps.size), state.caps.dtype)
+        self._staggered("diverge", state, total.shape, total)
+        return total
+
+    def _staggered(
+        self, kernel: str, state: Staggered, shape: tuple[int, ...], *arguments: Any
+    ) -> None:
+        variant = Variant.of(
+            "staggered", REAL=operands.c_type(state.caps.dtype), NEWTON_STEPS=NEWTON_STEPS
+        )
+        blocks = -(-state.pressure.size // THREADS)
+        launch(self.cupy, variant, kernel, blocks, *state, *arguments, len(state.copies), *shape)
 
     def tabulate(self, cost: Points, precision: Precision) -> Array:
         flipped, (problems, n, m) = cost.T, cost.shape

@@ -10,16 +10,18 @@ from gpuot.backends import load_backend
 from gpuot.backends.costs import Array, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
 from gpuot.backends.lines import Line
-from gpuot.backends.numba import cheapest, cutting, lines, mixing, rows, small
+from gpuot.backends.numba import cheapest, cutting, lines, mixing, rows, small, staggered
 from gpuot.backends.numba.operands import LOG2_E, Layout, lay_out
 from gpuot.backends.numba.panels import CUTOFFS
 from gpuot.backends.numba.shares import ReceivedShares, column_sums
 from gpuot.backends.numba.simd import VECTOR_BYTES, aligned, padded
 from gpuot.backends.numba.sparse import reduce_sparse
 from gpuot.backends.protocol import History, Precision, Presolved, Rule, Stage, Sweep, folded
+from gpuot.backends.staggered import Staggered
 
 RUN_LENGTH = 32  # rows to a unit of work, where the cost has no groups
 MOST_RUNS = 16  # in a sweep, where each unit keeps its own column sums
+THREADED_COSINES = 30_000
 SMALL_PAIRS = 2**18
 TINY_TABLE = 100_000  # differences, below which laying points out for a kernel takes longer
 PAIRS_PER_SMALL_ENTRY = 25  # what a whole small solve costs, in pairs of one sweep
@@ -147,6 +149,17 @@ class NumbaBackend(HostBackend):
 
     def convolve(self, line: Line, h: Array) -> Array:
         return lines.convolve(line, h)
+
+    def relax(self, state: Staggered, potential: Array, step: float) -> None:
+        staggered.relax(state, potential, step)
+
+    def diverge(self, state: Staggered) -> Array:
+        return staggered.diverge(state)
+
+    def cosines(self, array: Array, axes: tuple[int, ...], *, inverse: bool = False) -> Array:
+        transform = self.fft.idctn if inverse else self.fft.dctn
+        workers = threads.THREADS if array.size > THREADED_COSINES else 1
+        return transform(array, axes=axes, overwrite_x=True, workers=workers)
 
     def sketch(self, cost: Full, h: Array, eps: float, width: int) -> tuple[Array, Array]:
         layout = lay_out(cost, _exponents(h, eps, np.float64)[0], LOG2_E / eps, np.float64)

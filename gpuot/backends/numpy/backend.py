@@ -9,6 +9,7 @@ import numpy as np
 from gpuot.backends.costs import Array, Compressed, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
 from gpuot.backends.lines import Line
+from gpuot.backends.numpy import staggered
 from gpuot.backends.protocol import (
     ANDERSON_RIDGE,
     History,
@@ -19,6 +20,7 @@ from gpuot.backends.protocol import (
     Sweep,
     folded,
 )
+from gpuot.backends.staggered import Staggered
 
 BLOCK_ENTRIES = 2**18
 SORTED_RUN = 32  # a partition sorts points down to runs of about this length
@@ -165,6 +167,16 @@ class NumpyBackend(HostBackend):
             sums = np.exp2(levels - top) @ line.factors[offsets, :size]
             log_sums[:, first : first + size] = np.log2(sums) + top
         return log_sums / line.scale
+
+    def relax(self, state: Staggered, potential: Array, step: float) -> None:
+        staggered.relax(state, potential, step)
+
+    def diverge(self, state: Staggered) -> Array:
+        return staggered.diverge(state)
+
+    def cosines(self, array: Array, axes: tuple[int, ...], *, inverse: bool = False) -> Array:
+        transform = self.fft.idctn if inverse else self.fft.dctn
+        return transform(array, axes=axes, overwrite_x=True)
 
     def sketch(self, cost: Full, h: Array, eps: float, width: int) -> tuple[Array, Array]:
         # Priority sampling: keep the largest of value / uniform, raised to the first one left out.

@@ -64,9 +64,10 @@ def _refined(
         )
         f = np.full(len(row_order), -np.inf)
         f[rows] = solved.f[0]
-        sizes = np.abs(solved.costs).max(initial=0.0) + np.abs(solved.g[solved.g > -np.inf]).max()
-        least = np.minimum(rounds.priced.T.cheapest(f, 1).least(f), 1e3 * sizes)  # short of a wall
-        g = rounds.columns.spread(rounds.columns.answer(least))
+        least, reached = rounds.priced.T.cheapest(f, 1).least(f), solved.g[solved.g > -np.inf]
+        # A column that the sample reaches only over a wall gets its potential later, from all rows.
+        usual = least <= reached.max() + 1e3 * np.abs(solved.costs).max(initial=0.0)
+        g = rounds.columns.spread(rounds.columns.answer(np.where(usual, least, reached.min())))
     return rounds.solve(np.zeros(len(column_order)) if g is None else g, None, monitor)
 
 

@@ -13,6 +13,7 @@ from gpuot.jit import kernel
 from gpuot.solvers.entropic import problem as blurred
 from gpuot.solvers.entropic.marginals import KL, TV, BuiltIn, Exact
 
+DUST = 2.0**-46  # of the mass
 NOISE = 2.0**-49  # of the potentials' size: what rounding may add to the dual objective
 
 
@@ -132,7 +133,11 @@ class Problem:
             (self.source, self.a, vertex.f, sent),
             (self.target, self.b, vertex.g, received),
         ]:
-            penalty = side.penalty(marginal, weights)
+            # A steep penalty must not be charged for rounding in the sums.
+            dust = DUST * weights.sum(axis=1, keepdims=True)
+            penalty = side.penalty(
+                np.where(np.abs(marginal - weights) > dust, marginal, weights), weights
+            )
             value, size = value + penalty, size + penalty
             dual += side.conjugate(np.where(weights > 0, potential, 0.0), weights)
             error += side.violation(marginal, weights)

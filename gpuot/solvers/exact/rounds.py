@@ -80,6 +80,7 @@ class Rounds:
         """From a guess of the column potential. If there is no whole plan, it gives a part."""
         network, rows, columns = Network.star(self.supplies), self.rows, self.columns
         by_row, by_column, margin = self._begin(network, g[columns.points], margin)
+        guessed = np.abs(np.where(self.supplies < 0, network.low[:-1], network.high[:-1])).max()
         stuck, nearly, moved_box, growth = np.zeros_like(self.supplies), None, True, GROWTH
         while True:
             pivots = self._optimise(network, by_row, by_column, stuck)
@@ -104,7 +105,9 @@ class Rounds:
                 if nearly is None or error < 0.99 * nearly[0]:
                     nearly = error, self._vertex(network, least, g)
                 # What is left may be the weights' own rounding, with no way but a big-M.
-                if margin > 1e3 * dearest and (error <= self.problem.blur or margin > self._reach):
+                if margin > 1e3 * dearest and (
+                    error <= self.problem.blur or margin > self._reach + 4 * guessed
+                ):
                     return nearly[1]
 
             # If most rows want other arcs, the potentials have strayed too far from the guess.
@@ -172,7 +175,7 @@ class Rounds:
         gaps = prices - prices[:, :1]
         steps = np.sort(gaps[(gaps > 1e-13 * np.abs(prices)) & (gaps < WALL)])
         if not len(steps):
-            return 0.0
+            return float(np.abs(found.costs[found.costs < WALL]).min(initial=1.0))
         widest = np.where(gaps <= 1e6 * steps[len(steps) // 10], gaps, 0.0).max(axis=1)
         return _median(widest[widest > 0])
 

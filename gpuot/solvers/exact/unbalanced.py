@@ -27,7 +27,7 @@ def solve_unbalanced(
     backend, blurred = problem.geometry.backend, problem.entropic()
     reg = automatic_reg(problem.geometry, blurred.source.weights, blurred.target.weights)
     start = None if g is None else Start(backend.asarray(g))
-    solution, _, _, _, best = solve_proximal(blurred, reg, tol, monitor, start)
+    solution, _, upper, gap, best = solve_proximal(blurred, reg, tol, monitor, start)
     f, g = map(backend.to_host, feasible_pair(blurred, best, solution.eps))
 
     sent, received = map(backend.to_host, (solution.plan.row_sums(), solution.plan.T.row_sums()))
@@ -46,4 +46,8 @@ def solve_unbalanced(
     between = replace(problem, a=sent, b=received, source=Exact(), target=Exact(), blur=tol)
     vertex = solve_exact(between, "simplex", tol, Monitor(monitor.max_iter), g).vertex
     vertex = vertex._replace(f=np.ascontiguousarray(f), g=np.ascontiguousarray(g))
-    return ExactAnswer("proximal and simplex", problem, vertex, problem.certify(vertex))
+    answer = ExactAnswer("proximal and simplex", problem, vertex, problem.certify(vertex))
+    # The proximal steps hold a value of nearly zero to an absolute gap, which holds here too.
+    gaps = np.where(answer.value <= backend.to_host(upper), backend.to_host(gap), np.inf)
+    answer.gap = float(np.fmin(gaps, answer.certificate.gap).max())
+    return answer

@@ -1,0 +1,1 @@
+"""Transport as a flow of mass through a grid or a graph."""
