@@ -9,6 +9,7 @@ import importlib.util
 import math
 import os
 import time
+from functools import partial
 
 import numpy as np
 
@@ -156,6 +157,17 @@ class Bench:
         error = work.error(*(potential.get() for potential in r.potentials))
         print(f"- {a.shape} images: {seconds:.3g} s (target 0.1), error {error:.1e}")
 
+    def flows(self):
+        """The staggered kernels, beside the CPU's answers."""
+        sides = waves((6, 6) if self.rehearse else (512, 512))
+        solvers = {
+            "Benamou-Brenier": partial(gpuot.solve_dynamic, steps=2 if self.rehearse else 32),
+            "W1": partial(gpuot.solve_grid, metric="euclidean"),
+        }
+        for name, solve in solvers.items():
+            seconds, r = self.timed(partial(solve, *map(self.cupy.asarray, sides)), 1)
+            print(f"- {name}: {seconds:.3g} s, value {r.value:.6g} (CPU {solve(*sides).value:.6g})")
+
     def passes(self):
         """Single passes, and a million points."""
         x, y = (side.astype(np.float64)[None] for side in self.clouds(50_000, 3))
@@ -183,7 +195,7 @@ class Bench:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["passes", "grids", "low", "high"])
+    parser.add_argument("stage", choices=["passes", "grids", "flows", "low", "high"])
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     if arguments.rehearse:

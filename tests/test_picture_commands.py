@@ -107,3 +107,15 @@ def test_a_failure_is_one_line_and_writes_nothing(line, message, run):
     code, error = run(line)
     assert (code, error.count("\n"), message in error) == (1, 1, True)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_fluid_morph_goes_round_obstacles(run):
+    walls = np.zeros((30, 40), np.uint8)
+    walls[:17, 18:20] = 255
+    Image.fromarray(walls).save("walls.png")
+    assert run("morph a.png b.png --obstacles walls.png --frames 9 -o out.png") == (0, "")
+    shown = np.array(frames("out.png"))[..., 0]
+    np.testing.assert_allclose(shown[[0, 8]], [200 * disc(8, 8), 100 * disc(20, 28)], atol=1)
+    assert not shown[:, walls > 0].any()
+    assert shown[4, 17:, 18:20].any()
+    assert "--reg" in run("morph a.png b.png --dynamic --reg 2 -o other.png")[1]

@@ -69,3 +69,10 @@ def test_convergence_shows_every_iteration(shift):
 def test_a_batch_is_refused():
     with pytest.raises(ValueError, match="batch"):
         gpuot.plot.plan(gpuot.solve(np.ones((2, 3, 3)), reg=1.0))
+
+
+def test_a_flow_is_drawn_only_for_an_image(rng):
+    ax = gpuot.plot.flow(gpuot.solve_grid(*rng.random((2, 9, 8)), "cityblock", normalize=True))
+    assert ax.images[0].get_array().shape == (9, 8)
+    with pytest.raises(ValueError, match="plane"):
+        gpuot.plot.flow(gpuot.solve(np.eye(2)))

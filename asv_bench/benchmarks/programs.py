@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import optimize, sparse
+from scipy.sparse.csgraph import connected_components, dijkstra
 from scipy.spatial.distance import cdist
 
 from .clouds import DATA
@@ -11,7 +13,7 @@ from .images import dotmark
 
 @dataclass
 class ExactWork:
-    """`kind` says what the arrays are: points, a matrix, two images, a line, or all pairs."""
+    """`kind` says what the arrays are: points, a matrix, images, a line, pairs or a graph."""
 
     peers, tol = "programs", 1e-9
 
@@ -22,7 +24,12 @@ class ExactWork:
         """Solve it with gpuot."""
         import gpuot
 
-        calls = {"matrix": gpuot.solve, "images": gpuot.solve_grid, "pairs": gpuot.pairwise_grid}
+        calls = {
+            "matrix": gpuot.solve,
+            "images": gpuot.solve_grid,
+            "pairs": gpuot.pairwise_grid,
+            "graph": gpuot.solve_graph,
+        }
         return calls.get(self.kind, gpuot.solve_sample)(*self.arrays, **options)
 
     def answer(self, result):
@@ -34,6 +41,9 @@ class ExactWork:
         if self.kind == "matrix":
             (M, *weights), (n, m) = self.arrays, self.arrays[0].shape
             return *(weights or (np.full(n, 1 / n), np.full(m, 1 / m))), M.__getitem__
+        if self.kind == "graph":
+            graph, a, b = self.arrays
+            return a, b, lambda rows: dijkstra(graph, False, np.arange(len(a))[rows]).clip(max=1e6)
         if self.kind == "images":
             a, b = (side.ravel() for side in self.arrays)
             x = y = np.indices(self.arrays[0].shape, float).reshape(2, -1).T
@@ -54,8 +64,6 @@ class ExactWork:
         return abs(value / (a @ f + b @ g) - 1)
 
     def _by_highs(self, i, j):
-        from scipy import optimize, sparse
-
         images = self.arrays[0][[i, j]]
         C = cdist(*map(np.argwhere, images), "sqeuclidean")
         (n, m), eye = C.shape, sparse.eye_array
@@ -74,6 +82,16 @@ def digits(rng):
     """Fifty MNIST digits."""
     chosen = rng.choice(np.load(DATA / "mnist_1000.npz")["images"], 50, replace=False)
     return ExactWork("pairs", (chosen / chosen.sum(axis=(1, 2), keepdims=True),))
+
+
+def roads(rng):
+    """Random masses on the main component of the Minnesota roads."""
+    data = np.load(DATA / "graph_minnesota.npz")
+    (tails, heads), points = data["edges"].T, data["coords"]
+    lengths = np.linalg.norm(points[tails] - points[heads], axis=1)
+    graph = sparse.csr_array((lengths, (tails, heads)), (len(points),) * 2)
+    masses = rng.random((2, len(points))) * (connected_components(graph, False)[1] == 0)
+    return ExactWork("graph", (graph, *masses / masses.sum(axis=1, keepdims=True)))
 
 
 def noise(n, rng):

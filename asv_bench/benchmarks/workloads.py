@@ -71,6 +71,7 @@ WORKLOADS |= {
         lambda rng: ExactWork("matrix", (stored(rng).M,)),
     ),
     "exact-digits": ("exact, all pairs of 50 MNIST digits", 4, programs.digits),
+    "roads": ("W1 on the Minnesota roads", 50, programs.roads),
     "exact-line": (
         "exact, 2,000,000 points a side on a line",
         5,

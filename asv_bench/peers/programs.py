@@ -15,7 +15,7 @@ class Value:
 
 
 def pot(work, threshold):
-    """With no limit on its iterations. Points and images include the time of their cost matrix."""
+    """With no limit on its iterations. The time includes working out the cost matrix."""
     import ot
 
     a, b, costs = work.dense()

@@ -20,7 +20,7 @@ from gpuot.solvers.driver import Monitor
 from gpuot.solvers.flows.dynamic import Journey, solve_journey
 from gpuot.solvers.flows.graph_dynamic import solve_graph_path
 
-GRID_TOL, GRAPH_TOL = 3e-3, 1e-4
+GRID_TOL, GRAPH_TOL = 1e-3, 1e-4
 BYTES_PER_CELL = 100, 24  # of each frame: in all, and more for each axis
 
 

@@ -19,7 +19,7 @@ from gpuot.solvers.flows.beckmann import solve_beckmann
 from gpuot.solvers.flows.mesh import Mesh
 from gpuot.solvers.flows.network import NetworkAnswer, solve_network
 
-DEFAULT_TOLS = {"beckmann": 1e-3, "back_and_forth": 1e-4}
+DEFAULT_TOL = 1e-3
 
 
 def solve_on_edges(call: Call, edges: Edges, lattice: Lattice | None = None) -> Result:
@@ -39,7 +39,7 @@ def solve_grid_flow(call: Call, grid: Grid, method: str) -> Result:
     lattice = grid.geometry.lattice
     if method == "min-cost flow":
         return solve_on_edges(call, Edges.of_lattice(lattice), lattice)
-    posed = pose(call, host=method != "beckmann", default_tol=DEFAULT_TOLS[method])
+    posed = pose(call, host=method != "beckmann", default_tol=DEFAULT_TOL)
     with reporting(call.settings.progress, 0.0, posed.context.tol) as report:
         monitor = Monitor(call.settings.max_iter, report)
         kind = _Beckmann if method == "beckmann" else _BackAndForth

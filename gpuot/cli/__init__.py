@@ -20,6 +20,7 @@ from gpuot.solvers.driver import ConvergenceWarning
 
 FAILED, NOT_CONVERGED = 1, 3
 PICTURE_TOL = 1e-4  # of the mass: less than 8 bits can show
+FLUID_TOL = 3e-3
 MOST_FRAMES, MOST_FRAME_PIXELS, MOST_FLUID_PIXELS = 1000, 2**28, 2**24
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="Its suffix sets the format.")]
@@ -129,6 +130,7 @@ def morph(
             obstacles
             and read_levels(obstacles, (width, height), inverted=invert).mean(axis=0) > 0.5
         )
+        options["tol"] = FLUID_TOL
         paths = [_round_walls(a, b, walls, frames, options) for a, b in channels]
     else:
         reg = 2 * max(1, width / 256, height / 256) ** 2 if reg is None else reg

@@ -14,7 +14,7 @@ from gpuot.geometry.function import FunctionGeometry
 from gpuot.geometry.grids.lattice import Lattice
 
 SHORTEST = 1e-3  # of the usual length: where a length divides, a shorter edge counts as this
-FEWEST_STEPS, MOST_STEPS, SAMPLED_NODES = 12, 64, 8
+FEWEST_STEPS, MOST_STEPS, SAMPLED_NODES = 12, 64, 4
 FAINTEST = 1e-280
 
 
@@ -144,11 +144,14 @@ class Heat:
         near = (
             linked & (squares > 0) & (squares <= np.quantile(squares[linked], 0.02) + 8 * self.reg)
         )
-        for _ in range(2 * bool(near.any())):
-            fit = self(self._sample)[near].sum() / squares[near].sum()
+        for _ in range(3):
+            costs = self(self._sample)
+            fit = costs[near].sum() / squares[near].sum() if near.any() else 1.0
+            if abs(fit - 1) < 0.02:
+                break
             self.pace *= float(np.clip(fit, 0.3, 3))
             self._solvers.clear()
-        if not (self(self._sample)[linked] < -self.reg * math.log(FAINTEST)).all():
+        if not (costs[linked] < -self.reg * math.log(FAINTEST)).all():
             raise ValueError(
                 f"reg={self.reg:g} is too small for method='heat': the heat does not cross the "
                 "graph in float64. Raise reg"

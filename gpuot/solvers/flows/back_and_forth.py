@@ -12,12 +12,15 @@ from gpuot.backends.costs import Array
 from gpuot.geometry.grids.base import Power
 from gpuot.geometry.grids.envelope import smooth_transform
 from gpuot.geometry.grids.lattice import Lattice
+from gpuot.geometry.grids.separable import SeparableGrid
 from gpuot.geometry.grids.splat import splat
-from gpuot.geometry.grids.transfer import GridTransfer
 from gpuot.solvers.driver import Monitor
+from gpuot.solvers.entropic.marginals import Exact
+from gpuot.solvers.entropic.problem import Problem, Side
+from gpuot.solvers.entropic.solve import solve
 from gpuot.solvers.flows.mesh import Mesh
 
-COARSEST_CELLS, COARSE_ITERATIONS, PATIENCE = 24, 20, 30
+START_TOL, START_STEPS, PATIENCE = 1e-2, 60, 30
 COST = Power(2, 2.0)
 
 
@@ -27,19 +30,23 @@ class Maps(NamedTuple):
     potentials: list[Array]
     moves: list[Array]
     value: float
-    residual: float  # a linearised cost of carrying the mapped densities to the right ones
+    # The worst, for both maps and over the value, of: how far its cost is from the value, and the
+    # linearised cost of carrying the density that it gives to the right one.
+    residual: float
 
 
 def solve_back_and_forth(
     lattice: Lattice, a: Array, b: Array, tol: float, monitor: Monitor
 ) -> Maps:
-    """The residual is over the value."""
+    """It gives up once the residual has stopped falling."""
+    if np.abs(a - b).sum() < 1e-14:
+        return Maps([0 * a] * 2, [np.zeros((*lattice.shape, len(lattice.shape)))] * 2, 0.0, 0.0)
     mesh, sides = Mesh(lattice, 0, load_backend("numba")), (a, b)
-    potentials, moves = [np.zeros_like(a), _start(lattice, a, b, tol)], [a, b]
+    potentials, moves = [np.zeros_like(a), _start(lattice, a, b)], [a, b]
     typical = float(np.square(a + b).sum()) / 4
     step, best, waited = 1 / max(a.max(), b.max()), None, 0
     while True:
-        errors = []
+        errors, misses = [], []
         for own, other in ((0, 1), (1, 0)):
             potentials[own], moves[own] = smooth_transform(lattice, COST, potentials[other])
             value = float(a @ potentials[0] + b @ potentials[1])
@@ -48,9 +55,9 @@ def solve_back_and_forth(
             )
             ascent = mesh.poisson(wanting[None].copy())[0]
             errors.append(float(ascent @ wanting))
-            reached = Maps(
-                [*potentials], [*moves], value, max(errors) / typical / max(value, 1e-300)
-            )
+            spent = float(sides[own] @ np.square(moves[own]).sum(axis=-1).ravel())
+            misses += [errors[-1] / typical, abs(spent - value)]
+            reached = Maps([*potentials], [*moves], value, max(misses) / max(value, 1e-300))
             potentials[other] = potentials[other] + step * ascent
             potentials[own], _ = smooth_transform(lattice, COST, potentials[other])
             gain = float(a @ potentials[0] + b @ potentials[1]) - value
@@ -69,11 +76,8 @@ def solve_back_and_forth(
             return best
 
 
-def _start(lattice: Lattice, a: Array, b: Array, tol: float) -> Array:
-    coarse = lattice.coarser()
-    if coarse is None or max(coarse.shape) < COARSEST_CELLS:
-        return np.zeros_like(b)
-    transfer = GridTransfer(lattice, coarse, load_backend("numpy"))
-    a, b = transfer.restrict(np.stack([a, b]))
-    solved = solve_back_and_forth(coarse, a, b, tol, Monitor(COARSE_ITERATIONS))
-    return transfer.prolong(solved.potentials[1][None], smooth=True)[0]
+def _start(lattice: Lattice, a: Array, b: Array) -> Array:
+    """A step in H^1 hardly moves a density's thin tails, but an entropic solve gets them right."""
+    geometry = SeparableGrid(lattice, COST, load_backend("numba"))
+    problem = Problem(geometry, Side(Exact(), a[None]), Side(Exact(), b[None]))
+    return solve(problem, geometry.step_cost, START_TOL, Monitor(START_STEPS)).plain[0]
