@@ -35,7 +35,7 @@ def _timed(call, limit):
 
 
 def race(work, contender, limit):
-    """The best time to an answer that passes the check and its error; no time if none does."""
+    """The best time to an answer that passes the check, its error, and any cost to compare."""
     last_error = np.inf
     for rung in LADDER:
         call, answer = contender(work, rung * work.tol)
@@ -43,11 +43,14 @@ def race(work, contender, limit):
         error = float(work.error(*answer(output)))
         if error <= work.tol:
             repeats = min(max(int(3 / seconds), 1), 200)
-            return min(seconds, *(_timed(call, 0)[0] for _ in range(repeats))), error
-        if not error < 0.1 or error == last_error > 16 * work.tol:  # it is not its threshold
+            cost = float(work.cost(*answer(output))) if hasattr(work, "cost") else None
+            return min(seconds, *(_timed(call, 0)[0] for _ in range(repeats))), error, cost
+        if (
+            not error < 0.1 or error == last_error > 16 * work.tol or hasattr(work, "cost")
+        ):  # no threshold is to blame
             break
         last_error = error
-    return None, error
+    return None, error, None
 
 
 if __name__ == "__main__":

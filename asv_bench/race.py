@@ -43,18 +43,18 @@ def peer_environment(python):
 
 
 def run(python, file, name, limit):
-    """A contender's time, or None if it gave no checked answer within the limit."""
+    """A contender's time and cost, or None if it gave no checked answer within the limit."""
     command = [python, HERE / "contenders.py", file, name, str(limit)]
     done = subprocess.run(command, env=ENVIRONMENT, stdout=subprocess.PIPE, check=False)
     if done.returncode == -signal.SIGALRM:
         print(f"  {name}: over {limit:.3g} s", file=sys.stderr)
         return None
     done.check_returncode()
-    seconds, error = json.loads(done.stdout.splitlines()[-1])
+    seconds, error, cost = json.loads(done.stdout.splitlines()[-1])
     print(
         f"  {name}: {_time(seconds) if seconds else 'missed'}, error {error:.1e}", file=sys.stderr
     )
-    return seconds
+    return seconds and (seconds, cost)
 
 
 def _time(seconds):
@@ -69,19 +69,23 @@ def row(name, seed, peers_python):
         work = make(np.random.default_rng(seed))
     except FileNotFoundError as error:
         return f"| {description} | skipped: no {Path(error.filename).name} | | | {target}x |"
-    times = {}
+    times, costs = {}, {}
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(work))
         for peer in peers_of(work):
             limit = min([LONGEST, *(1.2 * seconds + 0.2 for seconds in times.values())])
-            if seconds := run(peers_python, file.name, peer, limit):
-                times[peer] = seconds
-        ours = run(sys.executable, file.name, "gpuot", LONGEST)
+            if finished := run(
+                peers_python, file.name, peer, LONGEST if hasattr(work, "cost") else limit
+            ):
+                times[peer], costs[peer] = finished
+        ours, cost = run(sys.executable, file.name, "gpuot", LONGEST) or (None, None)
     if ours is None or not times:
         failure = "no peer finished" if ours else "gpuot missed"
         return f"| {description} | {failure} | | | {target}x |"
     best = min(times, key=times.get)
     figures = f"{best}, {_time(times[best])} | {_time(ours)} | {times[best] / ours:.1f}x"
+    if cost is not None:
+        description += f" (at {cost / min(costs.values()):.1%} of the peers' best cost)"
     return f"| {description} | {figures} | {target}x |"
 
 

@@ -5,6 +5,8 @@ from gpuot.api.barycenters import BarycenterResult, barycenter, barycenter_grid
 from gpuot.api.dynamic import DynamicResult, solve_dynamic
 from gpuot.api.gaussians import Gaussian, GaussianResult, barycenter_gaussian, solve_gaussian
 from gpuot.api.graphs import barycenter_graph, solve_graph
+from gpuot.api.gromov import solve_gromov, solve_gromov_sample
+from gpuot.api.lowrank import solve_low_rank
 from gpuot.api.options import Options
 from gpuot.api.pairwise import PairwiseResult, pairwise_grid, pairwise_sample
 from gpuot.api.propagation import PropagationResult, propagate
@@ -51,5 +53,8 @@ __all__ = [
     "solve_gaussian",
     "solve_graph",
     "solve_grid",
+    "solve_gromov",
+    "solve_gromov_sample",
+    "solve_low_rank",
     "solve_sample",
 ]

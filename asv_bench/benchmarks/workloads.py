@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from . import images, programs
+from . import couplings, images, programs
 from .clouds import Work, histograms, patches, pixels, stored, vertices
 from .programs import ExactWork
 
@@ -91,3 +91,17 @@ for kind, name in images.CLASSES.items():
     )
 for n in (10, 100, 300, 2000):
     WORKLOADS[f"assignment-{n}"] = f"random {n} x {n} assignment", 1, partial(programs.noise, n)
+
+for name, options in {
+    "linear": {},
+    "unbalanced": {"rho": 1.0},
+    "GW": {"alpha": 1.0},
+    "fused": {"alpha": 0.5},
+}.items():
+    WORKLOADS[f"rank-{name.lower()}"] = (
+        f"rank 10, 10,000 x 10,000 points, d = 10, {name}",
+        5,
+        partial(couplings.low_rank, **options),
+    )
+for n in (500, 2000):
+    WORKLOADS[f"gromov-{n}"] = f"Gromov-Wasserstein, {n} nodes", 2, partial(couplings.full_rank, n)

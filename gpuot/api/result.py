@@ -19,7 +19,6 @@ from gpuot.api.space import Space
 from gpuot.backends.costs import Array
 from gpuot.solvers.answer import Answer, Coupling
 from gpuot.solvers.driver import Monitor, worst
-from gpuot.solvers.exact.plan import SparsePlan
 
 type Scalar = Any  # a float for one problem, and an array for a batch
 
@@ -59,11 +58,10 @@ class Result(Diagnosed):
     Attributes:
         value: The objective: `<C, P> + reg KL(P | a x b)`, plus any marginal penalties.
         marginal_errors: The marginal error of each problem of a batch.
+        value_quad: The Gromov-Wasserstein term; otherwise None.
+        local: Whether the problem is not convex, so that `converged` means a local optimum.
         spacing: Between the cells along each axis of a grid; otherwise None.
     """
-
-    value_quad = None
-    factors = None
 
     def __init__(self, answer: Answer, monitor: Monitor, context: Context) -> None:
         self._answer, self._context, self._backend = answer, context, context.settings.backend
@@ -73,7 +71,8 @@ class Result(Diagnosed):
         super().__init__(
             context.settings, monitor, answer.method, answer.reg, context.tol, worst(errors)
         )
-        self.spacing = context.space.spacing
+        self.spacing, self.local = context.space.spacing, answer.local
+        self.value_quad = None if answer.quadratic is None else self._scalar(answer.quadratic)
         if not self.marginal_error <= self.tol:
             self._check_marginals(answer.rounding)
         elif not answer.gap <= self.tol:
@@ -84,6 +83,7 @@ class Result(Diagnosed):
         value = np.array2string(self._backend.to_host(self._answer.value), threshold=6)
         return self._described(
             f"value={value if self._context.batched else format(self.value, '.9g')}"
+            + " (a local optimum)" * self.local
         )
 
     def _scalar(self, array: Array) -> Scalar:
@@ -182,6 +182,12 @@ class Result(Diagnosed):
         return self._array(self._shaped(flows))
 
     @cached_property
+    def factors(self) -> tuple[Array, ...] | None:
+        """With `rank`: `(U, V, g)`, where the plan is `U diag(1/g) V^T`."""
+        factors = self._answer.factors()
+        return factors and tuple(self._array(each.copy()) for each in factors)
+
+    @cached_property
     def gap(self) -> float:
         """The relative optimality residual that was held to `tol`, for methods that have one."""
         return self._answer.gap
@@ -191,7 +197,7 @@ class Result(Diagnosed):
     def permutation(self) -> Array:
         """Each source's target, or -1 if it has none. The plan must be an assignment."""
         plan = self._answer.plan
-        partners = plan.permutation() if isinstance(plan, SparsePlan) else None
+        partners = tables.permutation(plan) if self.reg is None and self.factors is None else None
         if partners is None:
             raise ValueError(
                 "the plan splits mass, so it is no permutation: use sparse_plan, or solve with no "

@@ -21,8 +21,16 @@ from gpuot.api.grids import (
     read_lattice,
 )
 from gpuot.api.inputs import Weights, as_finite, as_weights, positive
+from gpuot.api.lowrank import LOW_RANK_METHODS, Rank, Ranks, solve_linear
 from gpuot.api.matrices import Given, read_matrix
-from gpuot.api.options import EXACT_METHODS, FLOW_METHODS, GRID_METHODS, Options, read_options
+from gpuot.api.options import (
+    EXACT_METHODS,
+    FLOW_METHODS,
+    GRID_METHODS,
+    METHODS,
+    Options,
+    read_options,
+)
 from gpuot.api.posing import Call, Reg
 from gpuot.api.result import Result
 from gpuot.api.space import Space
@@ -34,6 +42,9 @@ def solve(
     a: ArrayLike | None = None,
     b: ArrayLike | None = None,
     reg: Reg = None,
+    *,
+    rank: Rank = None,
+    max_rank: int | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Transport the weights `a` to the weights `b` at the costs `M`.
@@ -44,16 +55,20 @@ def solve(
         a: Weights of the rows, (n,) or (B, n). Uniform with mass 1 if missing.
         b: Weights of the columns, (m,) or (B, m).
         reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`. None is exact.
+        rank: As for `solve_sample`.
+        max_rank: The budget for `rank="auto"`.
         **options: See `Options`.
     """
-    if reg is None and not options and (result := _quick()(M, a, b)):
+    ranks = Ranks.read(rank, max_rank, reg)
+    if reg is None and not ranks and not options and (result := _quick()(M, a, b)):
         return warned(result)
-    settings = read_options(options, M, a, b)
+    settings = read_options(options, M, a, b, methods=LOW_RANK_METHODS if ranks else METHODS)
     with settings.backend.running():
         cost = read_matrix(M, settings.backend)
         described = f"M has shape {cost.geometry.shape[cost.batch is None :]}"
         weights = _weights(a, b, cost, described, described)
-        result = route(Call(cost, weights, Space(), settings), reg)
+        call = Call(cost, weights, Space(), settings)
+        result = solve_linear(call, ranks) if ranks else route(call, reg)
     return warned(result)
 
 
@@ -90,7 +105,8 @@ def solve_sample(
     reg: Reg = None,
     *,
     period: float | None = None,
-    rank: None = None,
+    rank: Rank = None,
+    max_rank: int | None = None,
     debias: bool = False,
     **options: Unpack[Options],
 ) -> Result:
@@ -105,13 +121,15 @@ def solve_sample(
             `|x - y| ** p`, or a function from blocks (r, d) and (c, d) to their (r, c) costs.
         reg: The weight of `KL(P | a x b)`, in cost units, or `"auto"`. None is exact.
         period: Puts (n,) points on a circle of this length.
-        rank: Must be None: there is no low-rank solver yet.
+        rank: Of the plan, in place of `reg`; or `"auto"`, which grows it while that pays.
+        max_rank: The budget for `rank="auto"`.
         debias: Make `value` the Sinkhorn divergence.
         **options: See `Options`.
     """
-    if rank is not None:
-        raise ValueError("rank is not available: gpuot has no low-rank solver yet; set reg instead")
-    settings = read_options(options, X_a, X_b, a, b)
+    ranks = Ranks.read(rank, max_rank, reg)
+    if ranks and debias:
+        raise ValueError("debias cannot be combined with rank")
+    settings = read_options(options, X_a, X_b, a, b, methods=LOW_RANK_METHODS if ranks else METHODS)
     with settings.backend.running():
         source, target = (
             Cloud.read(X_a, "X_a", settings.backend),
@@ -122,7 +140,8 @@ def solve_sample(
         described = f"X_a has shape {source.shape}", f"X_b has shape {target.shape}"
         cost = clouds.read()
         weights = _weights(a, b, cost, *described)
-        result = route(Call(cost, weights, clouds, settings), reg, debias=debias)
+        call = Call(cost, weights, clouds, settings)
+        result = solve_linear(call, ranks) if ranks else route(call, reg, debias=debias)
     return warned(result)
 
 

@@ -57,6 +57,22 @@ def sparse(plan: Coupling) -> list[Any]:
     )
 
 
+def permutation(plan: Coupling) -> Array | None:
+    """Each row's column, or -1. None if any row or column has two partners."""
+    size, n, m = plan.shape
+    partners, blocks = np.full((size, n), -1), plan.entries(np.arange(n), SPARSE_FLOOR)
+    problems, rows, columns = map(
+        np.concatenate, zip(*((k, *found[:2]) for k, found in blocks), strict=True)
+    )
+    if any(
+        np.bincount(side).max(initial=0) > 1
+        for side in (problems * n + rows, problems * m + columns)
+    ):
+        return None
+    partners[problems, rows] = columns
+    return partners
+
+
 def vote(plan: Coupling, labels: Array) -> Array:
     """For each row, the label among (problems or 1, columns) that holds most of its mass."""
     backend, codes_by_label = plan.backend, dict[object, int]()

@@ -34,9 +34,6 @@ class Coupling(Protocol):
     def times(self, values: Array) -> Array:
         """The plan times (problems or 1, columns, channels) values."""
 
-    def cost(self) -> Array:
-        """`<C, P>` for each problem."""
-
     def dense(self) -> Array:
         """The whole plan."""
 
@@ -50,6 +47,12 @@ class Coupling(Protocol):
         """(count, 2) pairs of a row and a column, drawn from one problem's plan. On the host."""
 
 
+def entries_of(rows: Array, masses: Array, floor: float) -> tuple[Array, Entries]:
+    """One block of `Coupling.entries`, from a (problems, rows, columns) host array."""
+    kept = np.nonzero(masses > floor * masses.sum(axis=2, keepdims=True))
+    return kept[0], Entries(rows[kept[1]], kept[2], masses[kept])
+
+
 class Answer:
     """A solved problem. What takes more work is worked out on demand."""
 
@@ -60,6 +63,8 @@ class Answer:
     gap: float = 0.0  # the worst relative optimality residual, for methods that stop on one
     gap_name = "relative gap between the bounds"
     stall: str | None = None  # why it may stop short of that before `max_iter`, if not by rounding
+    quadratic: Array | None = None
+    local = False  # whether there may be a better optimum elsewhere
     rounding: float = np.inf  # the marginal error that it could account for
 
     @property
@@ -77,7 +82,11 @@ class Answer:
 
     def cost(self) -> Array:
         """`<C, P>`."""
-        return self.plan.cost()
+        raise ValueError("value_linear is not known for an objective of your own")
+
+    def factors(self) -> tuple[Array, Array, Array] | None:
+        """`U`, `V` and `g`, if the plan has a low rank."""
+        return None
 
     def marginal(self, side: int) -> Array:
         """The plan's row sums, or for side 1 its column sums."""

@@ -28,6 +28,9 @@ class EntropicAnswer(Answer):
     def plan(self) -> Plan:
         return self.solutions[0].plan
 
+    def cost(self) -> Array:
+        return self.plan.cost()
+
     def potentials(self) -> tuple[Array, Array]:
         return self._potentials
 

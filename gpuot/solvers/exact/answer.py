@@ -33,6 +33,9 @@ class ExactAnswer(Answer):
     def plan(self) -> SparsePlan:
         return SparsePlan.of(self.problem.geometry, self.vertex)
 
+    def cost(self) -> Array:
+        return self.plan.cost()
+
     def potentials(self) -> tuple[Array, Array]:
         problem, f, g = self.problem, self.vertex.f.copy(), self.vertex.g.copy()
         for index in np.flatnonzero(np.isinf(f).any(axis=1) | np.isinf(g).any(axis=1)).tolist():

@@ -129,16 +129,3 @@ class SparsePlan:
             raise ValueError("the plan has no mass, so there is nothing to sample")
         drawn = random.choice(own, count, p=self.masses[own] / self.masses[own].sum())
         return np.stack([self.rows[drawn], self.columns[drawn]], axis=1)
-
-    def permutation(self) -> Array | None:
-        """Each row's column, or -1. None if any row or column has two partners."""
-        (size, n, m), moving = self.shape, self.moving
-        problems, rows, columns = self.problems[moving], self.rows[moving], self.columns[moving]
-        if any(
-            np.bincount(side).max(initial=0) > 1
-            for side in (problems * n + rows, problems * m + columns)
-        ):
-            return None
-        partners = np.full((size, n), -1)
-        partners[problems, rows] = columns
-        return partners

@@ -1,0 +1,1 @@
+"""Gromov-Wasserstein with a full plan."""

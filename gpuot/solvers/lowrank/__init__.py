@@ -1,0 +1,1 @@
+"""Low-rank couplings, by Riemannian optimisation (Jawanpuria and Mishra)."""
