@@ -168,6 +168,34 @@ class Bench:
             seconds, r = self.timed(partial(solve, *map(self.cupy.asarray, sides)), 1)
             print(f"- {name}: {seconds:.3g} s, value {r.value:.6g} (CPU {solve(*sides).value:.6g})")
 
+    def loss(self):
+        """The Sinkhorn divergence through torch, forward and backward, beside flash-sinkhorn's."""
+        if self.rehearse or not importlib.util.find_spec("torch"):
+            print("- Skipped: it needs torch on a GPU")
+            return
+        import torch
+
+        from gpuot.torch import SamplesLoss
+
+        def gradient(make, x, y):
+            moving = x.clone().requires_grad_()
+            make()(moving, y).backward()
+            return moving.grad
+
+        makers = {"gpuot": partial(SamplesLoss, blur=0.05)}
+        if importlib.util.find_spec("flash_sinkhorn"):
+            flash = importlib.import_module("flash_sinkhorn").SamplesLoss
+            for scaling in (0.5, 0.9, 0.98):
+                options = {"blur": 0.05, "half_cost": True, "debias": True, "scaling": scaling}
+                makers[f"flash-sinkhorn at {scaling}"] = partial(flash, "sinkhorn", **options)
+        for n in (5000, 50_000):
+            x, y = map(torch.from_dlpack, self.clouds(n, 3))
+            truth = gradient(partial(SamplesLoss, blur=0.05, tol=1e-7), x, y)
+            for name, make in makers.items():
+                seconds, found = self.timed(partial(gradient, make, x, y))
+                error = float((found - truth).norm() / truth.norm())
+                print(f"- {n} points, {name}: {seconds:.3g} s, gradient error {error:.1e}")
+
     def passes(self):
         """Single passes, and a million points."""
         x, y = (side.astype(np.float64)[None] for side in self.clouds(50_000, 3))
@@ -195,7 +223,7 @@ class Bench:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["passes", "grids", "flows", "low", "high"])
+    parser.add_argument("stage", choices=["passes", "grids", "flows", "low", "high", "loss"])
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     if arguments.rehearse:

@@ -1,8 +1,9 @@
 """Computational optimal transport: fast to a checked answer, and never silently wrong."""
 
-from gpuot import graph, plot
+from gpuot import divergences, flows, graph, learn, plot
 from gpuot.api.barycenters import BarycenterResult, barycenter, barycenter_grid
 from gpuot.api.dynamic import DynamicResult, solve_dynamic
+from gpuot.api.free_support import barycenter_sample
 from gpuot.api.gaussians import Gaussian, GaussianResult, barycenter_gaussian, solve_gaussian
 from gpuot.api.graphs import barycenter_graph, solve_graph
 from gpuot.api.gromov import solve_gromov, solve_gromov_sample
@@ -36,11 +37,15 @@ __all__ = [
     "barycenter_gaussian",
     "barycenter_graph",
     "barycenter_grid",
+    "barycenter_sample",
     "c_transform",
     "c_transform_grid",
     "c_transform_sample",
+    "divergences",
     "equalize_histogram",
+    "flows",
     "graph",
+    "learn",
     "match_histogram",
     "pairwise_grid",
     "pairwise_sample",

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from scipy import sparse
+from scipy.optimize import linprog
 
 import gpuot
 from tests import reference
@@ -168,3 +169,42 @@ def test_bad_input_is_named(arguments, message):
 def test_histograms_in_columns_are_refused():
     with pytest.raises(ValueError, match="one histogram in each row"):
         gpuot.barycenter(np.eye(5), np.ones((5, 2)), reg=1.0)
+
+
+def test_an_exact_barycenter_matches_the_whole_linear_program(backend, rng):
+    M, histograms, shares = (
+        rng.random((9, 7)),
+        reference.histogram(rng, (3, 9), 2.0),
+        np.array([0.2, 0.3, 0.5]),
+    )
+    sums = np.vstack([np.kron(np.eye(27), np.ones(7)), np.kron(np.eye(3), np.tile(np.eye(7), 9))])
+    shared = np.vstack([np.zeros((27, 7)), -np.tile(np.eye(7), (3, 1))])
+    wanted = linprog(
+        np.r_[np.kron(shares, M.ravel()), np.zeros(7)],
+        A_eq=np.c_[sums, shared],
+        b_eq=np.r_[histograms.ravel(), np.zeros(21)],
+    ).fun
+    r = gpuot.barycenter(1e-9 * M, histograms, shares, backend=backend)
+    assert 1e9 * r.value == pytest.approx(wanted)
+    assert shares @ gpuot.solve(M, histograms, r.barycenter).value == pytest.approx(wanted)
+
+
+def test_exact_barycenters_of_translates(rng):
+    shape = np.pad(rng.random((3, 3)), ((1, 5), (0, 7)))
+    images = [shape, np.roll(shape, (4, 6), (0, 1))]
+    np.testing.assert_allclose(
+        gpuot.barycenter_grid(images, reg=None).barycenter,
+        np.roll(shape, (2, 3), (0, 1)),
+        atol=1e-7,
+    )
+    x = rng.random((40, 2))
+    r = gpuot.barycenter_sample([x, x[::-1] + 4, np.r_[x, x] + [8, 0]], [2, 1, 1], size=40)
+    assert gpuot.solve_sample(r.barycenter, x + np.array([3, 1])).value < 1e-20
+    assert r.value == pytest.approx((2 * 10 + 10 + 26) / 4)
+
+
+def test_free_support_on_a_line_averages_the_quantiles(rng):
+    clouds = rng.normal(size=(3, 25))
+    np.testing.assert_allclose(
+        np.sort(gpuot.barycenter_sample(clouds).barycenter), np.sort(clouds).mean(axis=0)
+    )

@@ -35,6 +35,10 @@ def test_entropic_case(case, backend):
     assert result.converged
     if "barycenter" in expected:
         assert np.abs(result.barycenter - expected["barycenter"]).sum() < expected["l1"]
+    if "grad_X_a" in expected:
+        np.testing.assert_allclose(
+            result.gradient("X_a"), expected["grad_X_a"], expected["rtol"], expected["atol"]
+        )
     for field in expected.keys() & {"value", "value_linear"}:
         wanted = pytest.approx(expected[field], rel=expected["rtol"], abs=expected["atol"])
         assert getattr(result, field) == wanted

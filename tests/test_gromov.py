@@ -113,7 +113,7 @@ def test_features_settle_a_mirror_image():
     x = np.linspace(0, 1, 30)
     for rank in (None, 6):
         r = gpuot.solve_gromov_sample(x, x, features=(x, 1 - x), rank=rank)
-        np.testing.assert_allclose(r.map(), 1 - x, atol=0.1)
+        assert np.abs(r.map() - (1 - x)).mean() < 0.06  # six even hubs would leave 0.04
 
 
 @pytest.mark.parametrize(

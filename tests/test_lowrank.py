@@ -31,7 +31,7 @@ def test_the_geometry(kind, share, spread, rng):
     objective = Mixture(Linear(Stored(C)), Gromov(Stored(A), Factored(left, left, True)), share)
     problem = Problem(objective, a, b, MARGINALS[kind], load_backend("numpy"))
     manifold = problem.manifold(4, spread)
-    point = manifold.nearest(rng.normal(size=(4 + (kind == "partial"), n + m)), problem.weights)
+    point = manifold.nearest(rng.lognormal(size=(4 + (kind == "partial"), n + m)), problem.weights)
     visit, (U, V, g) = Visit.at(point, problem), point.factors
 
     P = (U.T / g) @ V
@@ -47,11 +47,11 @@ def test_the_geometry(kind, share, spread, rng):
     x, y = (point.project(rng.normal(size=point.Z.shape)) for _ in range(2))
     np.testing.assert_allclose(manifold.imbalance(point.Z * x), 0, atol=1e-11)
     np.testing.assert_allclose(point.means(x)[manifold.stiffness == 1], 0, atol=1e-11)
-    np.testing.assert_allclose(point.project(x), x, atol=1e-9)
-    normal = (raw := rng.normal(size=x.shape)) - point.project(raw)
+    np.testing.assert_allclose(point.project(x.copy()), x, atol=1e-9)
+    normal = (raw := rng.normal(size=x.shape)) - point.project(raw.copy())
     assert abs(point.inner(normal, y)) < 1e-10
 
-    step, gradient = 1e-3, point.gradient(visit.slopes)
+    step, gradient = 1e-3, point.gradient(visit.slopes.copy())
     ahead, behind = (Visit.at(manifold.retract(point, t * x), problem) for t in (step, -step))
     np.testing.assert_allclose(
         (ahead.point.Z - behind.point.Z) / (2 * step), point.Z * x, atol=1e-6
@@ -64,9 +64,7 @@ def test_the_geometry(kind, share, spread, rng):
     if spread > 1e9:  # along a curve that is a geodesic to second order
         curve = (point.Z * (1 + 0.01 * t * x) ** 2 for t in (1, -1))
         soft = np.array([isinstance(side, KL) for side in MARGINALS[kind]]).repeat([n, m])
-        ends = (
-            manifold.nearest(np.log(Z), np.where(soft, Z.sum(0), problem.weights)) for Z in curve
-        )
+        ends = (manifold.nearest(Z, np.where(soft, Z.sum(0), problem.weights)) for Z in curve)
         bend = (sum(problem(end.Z)[0] for end in ends) - 2 * visit.value) / 0.02**2
         assert point.inner(of_x, x) == pytest.approx(bend, rel=2e-2, abs=1e-4)
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from . import couplings, images, programs
+from . import centres, couplings, images, programs
 from .clouds import Work, histograms, patches, pixels, stored, vertices
 from .programs import ExactWork
 
@@ -72,6 +72,8 @@ WORKLOADS |= {
     ),
     "exact-digits": ("exact, all pairs of 50 MNIST digits", 4, programs.digits),
     "roads": ("W1 on the Minnesota roads", 50, programs.roads),
+    "centre-free": ("free-support barycenter of four clouds of 1,000", 2, centres.free),
+    "centre-fixed": ("exact barycenter of four 14 x 14 digits", 2, centres.fixed),
     "exact-line": (
         "exact, 2,000,000 points a side on a line",
         5,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuot.api.diagnosis import Diagnosed, warned
-from gpuot.api.entropic import read_reg, solve_entropic
+from gpuot.api.entropic import is_exact, read_reg, solve_entropic
 from gpuot.api.feasibility import check_one_mass, reach
 from gpuot.api.grids import (
     Grid,
@@ -41,6 +41,8 @@ from gpuot.solvers.entropic.problem import Iterate, Side
 from gpuot.solvers.entropic.sharpening import blur_limit, solve_debiased
 from gpuot.solvers.entropic.solve import solve
 
+ROUGH_COOLING, ROUGH_TOL, ROUGH_STEPS = 20, 1e-2, 300
+
 
 class _Call(NamedTuple):
     cost: Given
@@ -56,9 +58,27 @@ class BarycenterResult(Diagnosed):
     Attributes:
         barycenter: Its mass in each cell, or at each column of the cost.
         potentials: `(f, g)`, for each input: `P_kij = a_ki exp((f_ki + g_kj - C_ij) / reg)`.
+        value: The weighted mean of the `value` from each input to it. With `reg`, it takes a solve.
         sharpness_error: If debiased, the marginal error of the barycenter's plan to itself.
     """
 
+    barycenter: Array
+    potentials: tuple[Array, ...]
+    value: float
+    sharpness_error: float | None = None
+
+    def _deliver(self, call: _Call, centre: Array, *potentials: Array) -> None:
+        def shaped(array: Array) -> Array:
+            array = array.reshape(*array.shape[:-1], *call.space.shape(array.shape[-1]))
+            return call.settings.placement.deliver(array.copy(), call.settings.backend)
+
+        self.barycenter, self.potentials = shaped(centre), tuple(map(shaped, potentials))
+
+    def __repr__(self) -> str:
+        return self._described(f"barycenter of shape {tuple(self.barycenter.shape)}")
+
+
+class _Entropic(BarycenterResult):
     def __init__(self, call: _Call, problem: Barycenter, solved: Iterate, monitor: Monitor) -> None:
         settings, eps, tol = call.settings, call.reg, call.tol
         super().__init__(
@@ -67,15 +87,7 @@ class BarycenterResult(Diagnosed):
         self._call, self._problem, self._centre = call, problem, problem.centre(solved, eps)[0]
         if problem.shared.rho == math.inf:
             self._centre *= problem.source.weights[0].sum() / self._centre.sum()
-        shaped = self._centre.reshape(call.space.shape(len(self._centre))).copy()
-        self.barycenter: Array = settings.placement.deliver(shaped, settings.backend)
-        self.potentials = tuple(
-            settings.placement.deliver(
-                each.reshape(-1, *call.space.shape(each.shape[1])), settings.backend
-            )
-            for each in (solved.f, solved.g)
-        )
-        self.sharpness_error: float | None = None
+        self._deliver(call, self._centre, solved.f, solved.g)
         self._check_marginals(float(solved.rounding.max()))
         if isinstance(problem, DebiasedBarycenter):
             self.sharpness_error = blur = float(problem.blur(solved, eps)[1])
@@ -84,8 +96,7 @@ class BarycenterResult(Diagnosed):
                 self._fall_short(reached, by_rounding=False)
 
     @cached_property
-    def value(self) -> float:
-        """The weighted mean of the `value` from each input to the barycenter. It takes a solve."""
+    def value(self) -> float:  # type: ignore[override]
         (cost, space, settings, eps, tol), problem = self._call, self._problem
         a, b = (Weights(each, False, SAME_MASS) for each in (problem.source.weights, self._centre))
         settings = replace(settings, progress=False, tol=tol, placement=Placement(None))
@@ -97,9 +108,6 @@ class BarycenterResult(Diagnosed):
                 solve_entropic(Call(cost, (a, b), space, settings), eps, debias=debias)
             ).value
         return float(values @ settings.backend.to_host(problem.shared.shares)[:, 0])
-
-    def __repr__(self) -> str:
-        return self._described(f"barycenter of shape {tuple(self.barycenter.shape)}")
 
 
 def barycenter(
@@ -115,7 +123,7 @@ def barycenter(
         M: Costs, (n, m), dense or sparse; or one dense (n_k, m) matrix for each histogram.
         histograms: One a row, (K, n); or a list of vectors, of the lengths that `M` gives.
         weights: How much each histogram counts. They are scaled to sum to one.
-        reg: The weight of each plan's entropy, in cost units, or `"auto"`.
+        reg: The weight of each plan's entropy, in cost units, or `"auto"`. None is exact.
         **options: `unbalanced`, `tol`, `backend`, `max_iter` and `progress`.
     """
     settings = barycenter_options(options, M, histograms)
@@ -265,10 +273,12 @@ def solve_barycenter(
     a = backend.asarray(inputs.array if rho < math.inf else _one_mass(inputs, name))
     a, shares = a[np.flatnonzero(shares)], backend.asarray(shares[shares > 0])
     cells = _usable_columns(cost, a, name, balanced=rho == math.inf)
-    kind = Barycenter if step_cost is None else DebiasedBarycenter
+    kind = Barycenter if step_cost is None or is_exact(reg) else DebiasedBarycenter
     problem = kind(cost.geometry, Side(marginal, a), Side(Shared(shares[:, None], rho), cells))
-    eps = read_reg(reg, problem)
     tol = settings.tol or (1e-4 if cost.single and inputs.single else 1e-6)
+    if is_exact(reg):
+        return _exact(_Call(cost, space, settings, 0.0, tol), problem)
+    eps = read_reg(reg, problem)
     with reporting(settings.progress, eps, tol) as report:
         monitor = Monitor(settings.max_iter, report)
         if isinstance(problem, DebiasedBarycenter):
@@ -276,4 +286,28 @@ def solve_barycenter(
         else:
             iterate = solve(problem, eps, tol, monitor)
 
-    return BarycenterResult(_Call(cost, space, settings, eps, tol), problem, iterate, monitor)
+    return _Entropic(_Call(cost, space, settings, eps, tol), problem, iterate, monitor)
+
+
+def _exact(call: _Call, problem: Barycenter) -> BarycenterResult:
+    """A rough entropic barycenter says which pairs the linear program should start with."""
+    from gpuot.solvers.exact import barycenter as exact  # it imports Numba
+
+    settings, to_host = call.settings, call.settings.backend.to_host
+    if problem.shared.rho < math.inf or settings.method is not None:
+        raise ValueError("a barycenter with no reg cannot take unbalanced or method")
+    eps = read_reg("auto", problem) / ROUGH_COOLING
+    rough = solve(problem, eps, ROUGH_TOL, Monitor(ROUGH_STEPS))
+    a, centre = to_host(problem.source.weights), to_host(problem.centre(rough, eps)[0])
+    mass, guess = float(a[0].sum()), (centre / centre.sum(), to_host(rough.plain))
+    with reporting(settings.progress, 0.0, call.tol) as report:
+        monitor, shares = Monitor(settings.max_iter, report), to_host(problem.shared.shares)[:, 0]
+        best = exact.solve_barycenter(problem.geometry, a / mass, shares, guess, call.tol, monitor)
+    result = BarycenterResult(settings, monitor, "linear program", None, call.tol, 0.0)
+    result._deliver(call, best.centre * mass, np.where(best.f < np.inf, best.f, 0.0), best.g)
+    result.value = best.value * mass
+    if not best.gap <= call.tol:
+        result._fall_short(
+            f"the duality gap is {best.gap:.2g}, above tol={call.tol:g}", by_rounding=True
+        )
+    return result

@@ -102,8 +102,26 @@ class Clouds(Space):
         return CloudGeometry(Points(x, y, norm, power), backend)
 
     def within(self) -> tuple[Geometry, Geometry]:
-        sources, targets = replace(self, target=self.source), replace(self, source=self.target)
-        return sources.read().geometry, targets.read().geometry
+        return self.alone(0).read().geometry, self.alone(1).read().geometry
+
+    def alone(self, side: int) -> Self:
+        """The sources, or for side 1 the targets, on both sides."""
+        return replace(self, source=self.target) if side else replace(self, target=self.source)
+
+    def points(self) -> Points:
+        """The cost of a named metric or a power."""
+        problems = max(len(self.source.points), len(self.target.points))
+        x, y = (self._placed(cloud, problems) for cloud in (self.source, self.target))
+        return Points(x, y, *norm_and_power(self.metric))
+
+    def unplaced(self, slopes: Array, side: int) -> Array:
+        """A gradient in one side of `points()`, as one in the points that were given."""
+        cloud = self.target if side else self.source
+        if self.metric == "cosine":
+            unit = self._placed(cloud, len(cloud.points)) * math.sqrt(2)
+            lengths = (cloud.points * unit).sum(axis=2, keepdims=True) * math.sqrt(2)
+            slopes = (slopes - unit * (slopes * unit).sum(axis=2, keepdims=True)) / lengths
+        return slopes[..., 0] if len(cloud.shape) == 1 else slopes
 
     @property
     def is_metric(self) -> bool:

@@ -23,7 +23,9 @@ from gpuot.api.result import Result
 from gpuot.api.solve import route
 from gpuot.api.space import Space
 from gpuot.backends.costs import Array
+from gpuot.backends.protocol import Backend
 from gpuot.geometry.base import Geometry, evenly
+from gpuot.geometry.dense import DenseGeometry
 from gpuot.geometry.graphs import Edges, Heat, HeatGeometry, NodeGeometry
 
 AUTO_SHARE = 0.05  # of the mean squared distance
@@ -99,14 +101,17 @@ def _cost(edges: Edges, reg: Reg, settings: Settings) -> tuple[Given, Reg]:
         return Given(
             HeatGeometry.of(Heat(edges, positive(reg, "reg")), size, backend), None, True, False
         ), reg
-    if 8 * size**2 > backend.free_bytes() / 2:
+    return Given(table_of(edges, backend), None, True, bool(edges.components.any())), reg
+
+
+def table_of(edges: Edges, backend: Backend) -> DenseGeometry:
+    """The distances between all the nodes, if they fit."""
+    if 8 * (size := edges.size) ** 2 > backend.free_bytes() / 2:
         raise MemoryError(
-            f"this solve needs the distances between all {size} nodes, which take "
-            f"{size**2 / 2**27:.3g} GiB: leave out reg, method, mass and unbalanced, or set "
-            "method='heat'"
+            f"this needs the distances between all {size} nodes, which take {size**2 / 2**27:.3g} "
+            "GiB. solve_graph needs none with method='heat', or with no reg and exact marginals"
         )
-    table = NodeGeometry.of(edges.distances, size, backend).tabulated()
-    return Given(table, None, True, bool(edges.components.any())), reg
+    return NodeGeometry.of(edges.distances, size, backend).tabulated()
 
 
 def solve_graph(

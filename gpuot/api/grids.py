@@ -34,10 +34,13 @@ MOST_AXES = 3
 def read_images(array: Array, given: Any, name: str, axes: int, *, normalize: bool) -> Weights:
     """One image of so many axes, or a stack of them. `array` is `as_finite(given)`."""
     weights = checked_weights(array, given, name, axes)
-    if normalize:
-        weights.array[...] /= weights.array.max(axis=-1, keepdims=True)  # the sum might overflow
-        weights.array[...] /= weights.array.sum(axis=-1, keepdims=True)
-    return weights
+    if not normalize:
+        return weights
+    largest = weights.array.max(axis=-1, keepdims=True)  # the sum itself might overflow
+    weights.array[...] /= largest
+    sums = weights.array.sum(axis=-1, keepdims=True)
+    weights.array[...] /= sums
+    return weights._replace(totals=largest * sums)
 
 
 def read_stack(images: Any, name: str, *, normalize: bool) -> tuple[tuple[int, ...], Weights]:

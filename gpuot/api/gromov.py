@@ -204,7 +204,9 @@ def _solve(
     quadratic, linear = Gromov(given.A, given.B), between and Linear(product_of(between.geometry))
     objective = Mixture(linear, quadratic, given.alpha) if linear else quadratic
     posed, found, monitor = search(call, lambda _: objective, ranks, LOW_RANK_STARTS)
-    return Result(_LowRank(settings, found, quadratic, linear), monitor, posed.context)
+    answer = _LowRank(settings, found, quadratic, linear)
+    answer.linear_share = 1 - given.alpha
+    return Result(answer, monitor, posed.context)
 
 
 class _LowRank(LowRankAnswer):
@@ -284,6 +286,7 @@ class _Full(Answer):
         self._plan, self._reached = DensePlan(problem.backend, reached.plan[None]), reached
         self.value, self.quadratic = np.array([reached.value]), np.array([reached.quadratic])
         self.reg, self.gap = problem.reg or None, reached.residual
+        self.linear_share = 1 - problem.alpha
         sides = zip(
             problem.marginals, (self._plan, self._plan.T), (problem.a, problem.b), strict=True
         )

@@ -109,6 +109,7 @@ class Weights(NamedTuple):
     single: bool  # given in float32, or not given at all
     rounding: float  # how far its total may be from what the caller meant
     uniform: bool = False  # made by `even`
+    totals: Array | None = None  # that `normalize` divided by
 
     @classmethod
     def even(cls, size: int, weight: float) -> "Weights":

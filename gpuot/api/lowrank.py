@@ -32,8 +32,8 @@ type Rank = int | Literal["auto"] | None
 type Smooth = Callable[[Array, Array, Array], tuple[float, ArrayLike, ArrayLike, ArrayLike]]
 
 LOW_RANK_METHODS = tuple(OPTIMISERS)
-DEFAULT_TOL, DEFAULT_MAX_RANK = 1e-4, 50
-BYTES_PER_ENTRY = 130  # of the factors, with all that an optimiser keeps
+DEFAULT_TOL, DEFAULT_MAX_RANK = 3e-4, 50
+BYTES_PER_ENTRY = 100  # of the factors, with all that an optimiser keeps
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,14 @@ def search(
     with reporting(settings.progress, 0.0, posed.context.tol) as report:
         monitor = Monitor(settings.max_iter, report)
         for index, (a, b) in enumerate(zip(posed.a, posed.b, strict=True)):
-            problem = Problem(objectives(index), a, b, (source, target), settings.backend)
+            problem = Problem(
+                objectives(index),
+                a,
+                b,
+                (source, target),
+                settings.backend,
+                min(posed.aim / 10, 1e-8),
+            )
             seeker = Search(
                 ranks.rank, ranks.automatic, optimiser, starts, generator(settings.random_state)
             )

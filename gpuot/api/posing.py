@@ -64,7 +64,9 @@ def pose(call: Call, *, host: bool = False, default_tol: float | None = None) ->
         # The rows answer the column potential at once, so theirs is only checked.
         _, g = (_potential(call, side, weights.shape) for side, weights in enumerate((a, b)))
         g = np.zeros_like(b, order="C") + place(g)
-    context = Context(settings, tol, batch is not None, ratio, mismatch, space, cost.loan)
+    context = Context(
+        settings, tol, batch is not None, ratio, mismatch, space, cost.loan, call.weights
+    )
     return Posed(a, b, marginals, g, context)
 
 

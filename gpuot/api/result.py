@@ -10,9 +10,9 @@ from typing import Any, Concatenate
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuot.api import tables
+from gpuot.api import gradients, tables
 from gpuot.api.diagnosis import Diagnosed
-from gpuot.api.inputs import as_array, as_finite, count, share_of_way
+from gpuot.api.inputs import Weights, as_array, as_finite, count, share_of_way
 from gpuot.api.matrices import Loan
 from gpuot.api.options import Seed, Settings, generator
 from gpuot.api.space import Space
@@ -34,6 +34,7 @@ class Context:
     mass_mismatch: float  # the part of that which counts as error
     space: Space
     loan: Loan | None
+    weights: tuple[Weights, Weights] | None = None
 
 
 def _reads_cost[**P, R](
@@ -270,6 +271,49 @@ class Result(Diagnosed):
         random = self._random if random_state is None else generator(random_state)
         pairs = np.stack([plan.sample(index, k, random) for index in range(plan.shape[0])])
         return self._array(self._backend.asarray(pairs))
+
+    @_reads_cost
+    def gradient(self, name: str) -> Array:
+        """Of `value`, in `"a"`, `"b"`, `"X_a"`, `"X_b"` or `"M"`; in a batch, of each problem's.
+
+        Where both marginals are exact, a gradient in the weights holds for changes that keep the
+        two masses equal. An automatic `reg` counts as a constant.
+        """
+        answer, context = self._answer, self._context
+        if name in gradients.WEIGHTS:
+            return self._array(
+                self._shaped(gradients.by_weight(answer, context, gradients.WEIGHTS.index(name)))
+            )
+        if name in gradients.POINTS:
+            return self._array(gradients.by_position(answer, context, gradients.POINTS.index(name)))
+        if name != "M":
+            raise ValueError(f"name must be 'a', 'b', 'X_a', 'X_b' or 'M', not {name!r}")
+        return self._array(answer.linear_share * tables.dense(answer.plan))
+
+    def _batched(self, given: ArrayLike, name: str, shape: tuple[int, ...]) -> Array:
+        array = self._backend.asarray(as_finite(given, name)).astype(np.float64)
+        if array.shape != (wanted := shape[not self._context.batched :]):
+            raise ValueError(f"{name} has shape {array.shape}, but it needs shape {wanted}")
+        return array if self._context.batched else array[None]
+
+    @_reads_cost
+    def plan_gradient(self, slopes: ArrayLike) -> gradients.PlanGradient:
+        """From a function's gradient in an entropic `plan` to its gradients in `M`, `a` and `b`."""
+        given = self._batched(slopes, "slopes", self._answer.plan.shape)
+        M, a, b = gradients.of_plan(self._answer, self._context, given)
+        return gradients.PlanGradient(
+            self._array(M), self._array(self._shaped(a)), self._array(self._shaped(b))
+        )
+
+    @_reads_cost
+    def hessian_product(self, name: str, direction: ArrayLike) -> Array:
+        """How an entropic result's gradient in `"X_a"`, `"X_b"` or `"M"` changes in a direction."""
+        if name not in (*gradients.POINTS, "M"):
+            raise ValueError(f"name must be 'X_a', 'X_b' or 'M', not {name!r}")
+        given = self._batched(
+            direction, "direction", gradients.shape_of(self._answer, self._context, name)
+        )
+        return self._array(gradients.hessian_product(self._answer, self._context, name, given))
 
     @cached_property
     def _random(self) -> np.random.Generator:

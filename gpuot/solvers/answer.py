@@ -64,6 +64,7 @@ class Answer:
     gap_name = "relative gap between the bounds"
     stall: str | None = None  # why it may stop short of that before `max_iter`, if not by rounding
     quadratic: Array | None = None
+    linear_share = 1.0  # of `<C, P>` in the value
     local = False  # whether there may be a better optimum elsewhere
     rounding: float = np.inf  # the marginal error that it could account for
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from gpuot.backends.costs import Array
 
-FLOOR = -30.0  # below a point's largest share, so that it can always change its mind
-BALANCE, NEWTON_STEPS, LONGEST_STEP, RIDGE = 1e-10, 60, 5.0, 1e-12
+FLOOR = 1e-13  # of a point's largest share, so that it can always change its mind
+NEWTON_STEPS, LONGEST_STEP, RIDGE = 60, 5.0, 1e-12
 
 
 class Factors(NamedTuple):
@@ -33,7 +33,6 @@ class Point:
     """With what every projection at it shares."""
 
     manifold: "Manifold"
-    logs: Array
     Z: Array
     totals: Array  # of each source and target
 
@@ -43,10 +42,11 @@ class Point:
         return self.manifold.factors(self.Z)
 
     @cached_property
-    def curvature(self) -> Array:
-        """How the hubs' balance answers their prices: a graph Laplacian, but for soft sides."""
+    def curvature(self) -> tuple[Array, Array]:
+        """How the hubs' balance answers their prices, and their masses."""
         manifold, (rank, _) = self.manifold, self.Z.shape
         result = np.zeros((rank, rank), like=self.Z)
+        masses = np.zeros(rank, like=self.Z)
         for side, signs, stiffness in manifold.sides:
             part = self.Z[:, side]
             links = (part / self.totals[side]) @ part.T
@@ -56,12 +56,13 @@ class Point:
                 (1 - stiffness) * own
             )
             result += signs[:, None] * block * signs
-        return result
+            masses += own
+        return result, masses
 
     def prices(self, imbalance: Array, ridge: float = 0.0) -> Array:
         """The change in the hubs' prices that makes this imbalance."""
-        masses = self.Z.sum(axis=1) + 1e-30
-        return np.linalg.solve(self.curvature + np.diag((RIDGE + ridge) * masses), imbalance)
+        masses = self.curvature[1] + 1e-30
+        return np.linalg.solve(self.curvature[0] + np.diag((RIDGE + ridge) * masses), imbalance)
 
     def means(self, vector: Array) -> Array:
         """For each source and target."""
@@ -69,17 +70,24 @@ class Point:
 
     def inner(self, left: Array, right: Array) -> float:
         """The metric, on tangent vectors."""
-        weighted, manifold = self.Z * left, self.manifold
-        product = np.vdot(weighted, right)
-        if manifold.inertia is not None:
-            product += (weighted.sum(axis=0) * manifold.inertia) @ self.means(right)
+        product, inertia = np.einsum("ki,ki,ki->", self.Z, left, right), self.manifold.inertia
+        if inertia is not None:
+            product += (self.means(left) * self.totals * inertia) @ self.means(right)
         return float(product)
 
     def split(self, gradient: Array, stiffness: Array) -> tuple[Array, Array, Array]:
-        """A tangent vector, and the potentials and the prices that were taken off to leave it."""
+        """A tangent vector, and the potentials and the prices that were taken off to leave it.
+
+        Like `gradient` and `project`, it works in place.
+        """
         manifold, means = self.manifold, self.means(gradient) * stiffness
-        tangent = gradient - means
-        prices = self.prices(manifold.imbalance(self.Z * tangent))
+        tangent = np.subtract(gradient, means, out=gradient)
+        prices = self.prices(
+            sum(
+                signs * np.einsum("ki,ki->k", self.Z[:, side], tangent[:, side])
+                for side, signs, _ in manifold.sides
+            )
+        )
         for side, signs, own in manifold.sides:
             shift = own * ((signs * prices) @ self.Z[:, side]) / self.totals[side]
             tangent[:, side] -= (signs * prices)[:, None]
@@ -105,6 +113,7 @@ class Manifold:
     rank: int
     softness: tuple[float, float] = (0.0, 0.0)  # one less the stiffness
     staying: tuple[float, float] | None = None  # the mass that partial transport leaves
+    balance: float = 1e-10  # how nearly the hubs must give what they take
 
     @cached_property
     def sides(self) -> list[tuple[slice, Array, float]]:
@@ -142,58 +151,53 @@ class Manifold:
         (sources, _, _), (targets, signs, _) = self.sides
         return Z[:, sources].sum(axis=1) + signs * Z[:, targets].sum(axis=1)
 
-    def retract(self, point: Point, step: Array) -> Point | None:
+    def retract(self, point: Point, direction: Array, stride: float = 1.0) -> Point | None:
         """An exponential step, and a KL projection. None if that does not converge."""
-        totals = self.weights
+        totals, shares = self.weights, direction * stride
         if any(self.softness):
-            growth = np.maximum(point.totals * np.exp(point.means(step)), 1e-100 * self.weights)
+            growth = np.maximum(point.totals * np.exp(point.means(shares)), 1e-100 * self.weights)
             totals = np.where(self.stiffness < 1, growth, totals)
-        return self.nearest(point.logs + step, totals)
+        np.exp(np.maximum(shares, -60.0, out=shares), out=shares)
+        shares *= point.Z
+        return self.nearest(shares, totals)
 
-    def nearest(self, logs: Array, totals: Array) -> Point | None:
-        """Scale shares, given as logarithms, to these totals. Then balance the hubs by Newton."""
-        wanted = np.zeros(len(logs), like=logs)
+    def nearest(self, Z: Array, totals: Array) -> Point | None:
+        """Scale each column of `Z` to its total, and balance the hubs by Newton. In place."""
+        np.maximum(Z, FLOOR * Z.max(axis=0), out=Z)
+        wanted = np.zeros(len(Z), like=Z)
         if self.staying is not None:
             wanted[-1] = self.staying[0]
             for (side, _, _), staying in zip(self.sides, self.staying, strict=True):
-                if not staying:
-                    logs[-1, side] = -np.inf
-        logs -= logs.max(axis=0)
-        floored = len(logs) if self.staying is None or all(self.staying) else self.rank
-        np.maximum(logs, 4 * FLOOR, out=logs)
-        np.maximum(logs[:floored], FLOOR, out=logs[:floored])
-        shares = np.exp(logs)
-        base = shares.sum(axis=0)
-
-        def priced(prices: Array) -> tuple[Array, Array, float]:
-            """The exponential is taken only once, since prices just scale the rows."""
-            sums, new, dual = np.empty_like(base), totals.copy(), -float(wanted @ prices)
-            for side, signs, stiffness in self.sides:
-                sums[side] = np.exp(signs * prices) @ shares[:, side]
-                growth = np.log(sums[side] / base[side])
-                if stiffness < 1:
-                    new[side] *= np.exp((1 - stiffness) * growth)
-                    growth = np.expm1((1 - stiffness) * growth) / (1 - stiffness)
-                dual += float(totals[side] @ growth)
-            return new / sums, new, dual
-
-        prices = np.zeros_like(wanted)
-        scales, new, dual = priced(prices)
+                Z[-1, side] *= staying > 0
+        Z *= totals / Z.sum(axis=0)
         for _ in range(NEWTON_STEPS):
-            Z = shares * scales
-            for side, signs, _ in self.sides:
-                Z[:, side] *= np.exp(signs * prices)[:, None]
-            point, excess = Point(self, logs, Z, new), self.imbalance(Z) - wanted
-            if (error := float(np.abs(excess).sum() / new.sum())) < BALANCE:
-                for side, signs, _ in self.sides:
-                    logs[:, side] += (signs * prices)[:, None]
+            point, excess = Point(self, Z, totals), self.imbalance(Z) - wanted
+            if (error := float(np.abs(excess).sum() / totals.sum())) < self.balance:
                 return point
             step = -point.prices(excess, 0.01 * error)
             step *= min(1.0, LONGEST_STEP / float(np.abs(step).max()))
             for _ in range(20):
-                scales, new, reached = priced(prices + step)
-                if reached <= dual + 1e-4 * float(excess @ step) + 1e-14 * (1 + abs(dual)):
+                scales, new, rise = self._priced(point, step)
+                if rise - float(wanted @ step) <= 1e-4 * float(excess @ step) + 1e-15:
                     break
                 step /= 2
-            prices, dual = prices + step, reached
+            for side, signs, _ in self.sides:
+                Z[:, side] *= np.exp(signs * step)[:, None]
+            Z *= scales
+            totals = new
         return None
+
+    def _priced(self, point: Point, prices: Array) -> tuple[Array, Array, float]:
+        """If the hubs had these prices: each column's scale, its total, and the dual's rise."""
+        totals, rise = point.totals, 0.0
+        scales, new = np.empty_like(totals), totals.copy()
+        for side, signs, stiffness in self.sides:
+            scales[side] = ratios = np.exp(signs * prices) @ point.Z[:, side] / totals[side]
+            growth = np.log(ratios)
+            if stiffness < 1:
+                growth = np.expm1((1 - stiffness) * growth)
+                new[side] *= 1 + growth
+                scales[side] /= 1 + growth
+                growth /= 1 - stiffness
+            rise += float(totals[side] @ growth)
+        return 1 / scales, new, rise

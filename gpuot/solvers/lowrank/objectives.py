@@ -30,7 +30,9 @@ class Linear(Objective):
 
     def __call__(self, factors: Factors) -> tuple[float, Factors]:
         U, V, g = factors
-        by_source, by_target = self.cost.times(V) / g[:, None], self.cost.T.times(U) / g[:, None]
+        by_source, by_target = self.cost.times(V), self.cost.T.times(U)
+        by_source /= g[:, None]
+        by_target /= g[:, None]
         spent = np.einsum("ki,ki->k", U, by_source)
         return float(spent.sum()), Factors(by_source, by_target, -spent / g)
 

@@ -40,25 +40,25 @@ class Visit(NamedTuple):
 type Optimiser = Callable[[Visit, Function], Iterator[Visit]]
 
 
-def _moved(visit: Visit, step: Array, function: Function) -> Visit | None:
-    point = visit.point.manifold.retract(visit.point, step)
+def _moved(visit: Visit, step: Array, function: Function, stride: float = 1.0) -> Visit | None:
+    point = visit.point.manifold.retract(visit.point, step, stride)
     return Visit.at(point, function) if point else None
 
 
 def conjugate_gradients(
     visit: Visit, function: Function, *, conjugate: bool = True
 ) -> Iterator[Visit]:
-    """Polak and Ribière's, with Armijo's backtracking."""
+    """Polak and Ribière's, with Armijo's backtracking. It overwrites each visit's `slopes`."""
     gradient = visit.point.gradient(visit.slopes)
     direction, square = -gradient, visit.point.inner(gradient, gradient)
     slope, stride = -square, 0.5 / max(float(np.abs(gradient).max()), 1e-300)
     while square > 0:
         stride = min(2 * stride, MOST_GROWTH / max(float(direction.max()), 1e-300))
         for _ in range(12):
-            reached = _moved(visit, stride * direction, function)
+            reached = _moved(visit, direction, function, stride)
             if reached and reached.value <= visit.value + 1e-4 * stride * slope:
                 break
-            stride /= 3
+            stride, reached = stride / 3, None
         else:
             return
         yield (visit := reached)
@@ -66,7 +66,10 @@ def conjugate_gradients(
         gradient = point.gradient(visit.slopes)
         square = point.inner(gradient, gradient)
         share = max(square - point.inner(gradient, last), 0.0) / last_square if conjugate else 0.0
-        direction = share * point.project(direction) - gradient if share else -gradient
+        del last
+        direction *= share
+        direction = point.project(direction) if share else direction
+        direction -= gradient
         if not (slope := point.inner(gradient, direction)) < 0:
             direction, slope = -gradient, -square
 
@@ -75,7 +78,7 @@ def trust_region(visit: Visit, function: Function) -> Iterator[Visit]:
     """With Steihaug's truncated conjugate gradients."""
     radius = FIRST_RADIUS
     while radius > 1e-9:
-        gradient = visit.point.gradient(visit.slopes)
+        gradient = visit.point.gradient(visit.slopes.copy())
         step, gain, at_edge = _within(visit, function, gradient, radius)
         if not gain > 0:
             return

@@ -16,12 +16,12 @@ from gpuot.solvers.lowrank.manifold import Factors, Manifold, Point
 from gpuot.solvers.lowrank.objectives import Objective
 from gpuot.solvers.lowrank.optimisers import Optimiser, Visit, conjugate_gradients
 
-WINDOW = 5  # steps whose gain is the residual
-GROWING_TOL, GROWING_STEPS, SAMPLE_TOL, SAMPLE_STEPS = 3e-3, 30, 1e-4, 100
-SAMPLED, SAMPLED_PER_HUB, THINNING = 600, 40, 6  # points a side
+WINDOW = 4  # steps whose gain is the residual
+GROWING_TOL, GROWING_STEPS, SAMPLE_TOL, SAMPLE_STEPS = 3e-3, 30, 1e-3, 100
+SAMPLED, SAMPLED_PER_HUB, THINNING = 800, 40, 20  # points a side
 WORTH_A_HUB = 3e-3  # of all that has been gained
 LIGHTEST = 1e-100  # stands in for a weight of zero, so that such a point still picks its hub
-HUBS_PER_SPLIT = 3  # that there must be, for each more split in one round
+HUBS_PER_SPLIT = 4  # that there must be, for each more split in one round
 SPLIT_SOFTNESS, EXTENSION_SOFTNESS = 0.3, 0.3  # of the usual difference between two hubs' costs
 USUAL_STEP = 10.0  # in the logarithm of a share
 
@@ -45,6 +45,7 @@ class Problem:
     b: Array
     marginals: tuple[BuiltIn, BuiltIn]
     backend: Backend
+    balance: float = 1e-10  # see `Manifold`
 
     @cached_property
     def mass(self) -> float:
@@ -69,7 +70,7 @@ class Problem:
             )
             from_a, from_b = (share * (share > 1e-12) for share in left)
             staying = (from_a, from_b) if from_a or from_b else None
-        return Manifold(self.weights, len(self.a), rank, (source, target), staying)
+        return Manifold(self.weights, len(self.a), rank, (source, target), staying, self.balance)
 
     def cost(self, Z: Array, rank: int) -> tuple[float, Array]:
         """The objective alone, for each unit of mass, and its gradient."""
@@ -111,7 +112,9 @@ class Problem:
         objective = self.objective.part(rows, columns)
         if objective is None:
             return None
-        return replace(self, objective=objective, a=a, b=b), np.append(rows, len(self.a) + columns)
+        return replace(self, objective=objective, a=a, b=b, balance=1e-6), np.append(
+            rows, len(self.a) + columns
+        )
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class Search:
         """The residual is what the last few steps gained, over all that was gained."""
         visit, residual = self._refined(problem, tol, monitor)
         point, n, rank = visit.point, len(problem.a), visit.point.manifold.rank
-        _, potentials, prices = point.split(visit.slopes, np.floor(point.manifold.stiffness))
+        _, potentials, prices = point.split(problem(point.Z)[1], np.floor(point.manifold.stiffness))
         f, g = potentials[:n], potentials[n:]
         if point.manifold.staying is not None:  # the sources' is zero where mass stays
             level = prices[-1] if point.manifold.staying[0] else -f.max()
@@ -141,8 +144,7 @@ class Search:
                 problem.marginals, (f, g), point.manifold.sides, strict=True
             )
         )
-        shares = np.exp(point.logs[:rank] - point.logs[:rank].max(axis=0))
-        shares /= shares.sum(axis=0)
+        shares = point.Z[:rank] / point.Z[:rank].sum(axis=0)
         factors = point.manifold.factors(point.Z * (problem.mass * (problem.weights > LIGHTEST)))
         return Found(
             factors, (shares[:, :n], shares[:, n:]), (f, g), visit.value * problem.mass, residual
@@ -159,15 +161,17 @@ class Search:
             if size > 1.5 * fewest
             else None
         )
-        if sampled is None:
+
+        def start() -> Visit:
+            if sampled is not None:
+                coarse, _ = self._refined(sampled[0], max(tol, SAMPLE_TOL), Monitor(SAMPLE_STEPS))
+                if extended := _extended(problem, coarse.point, sampled[1], spread):
+                    return extended
             grown = (self._grown(problem, independent, spread) for _ in range(self.starts))
-            visit = min(grown, key=lambda each: each.value)
-        else:
-            coarse, _ = self._refined(sampled[0], max(tol, SAMPLE_TOL), Monitor(SAMPLE_STEPS))
-            visit = _extended(problem, coarse.point, sampled[1], spread) or self._grown(
-                problem, independent, spread
-            )
-        return _descend(problem, visit, self.optimiser, independent.value, tol, monitor)
+            return min(grown, key=lambda each: each.value)
+
+        # Only the descent holds the start, so its large arrays go after one step.
+        return _descend(problem, start(), self.optimiser, independent.value, tol, monitor)
 
     def _independent(self, problem: Problem) -> tuple[Visit, float]:
         """The best coupling of rank one, and how much the cost varies."""
@@ -182,7 +186,7 @@ class Search:
         )
         manifold = problem.manifold(1, spread)
         point = manifold.nearest(
-            np.zeros((len(manifold.sides[0][1]), len(weights)), like=weights), weights
+            np.ones_like(weights, shape=(len(manifold.sides[0][1]), len(weights))), weights
         )
         if point is None:
             raise ValueError("the masses are too unlike for a low-rank coupling: rescale a or b")
@@ -192,7 +196,7 @@ class Search:
         return problem.backend.asarray(self.random.standard_normal((rows, len(problem.weights))))
 
     def _grown(self, problem: Problem, independent: Visit, spread: float) -> Visit:
-        visit = independent
+        visit = Visit.at(independent.point, problem)
         if visit.point.manifold.staying or any(visit.point.manifold.softness):
             visit = _descend(
                 problem,
@@ -256,8 +260,9 @@ class Search:
         for sharpness in (1.0, 0.0):
             share, kept = 1 / (1 + np.exp(-sharpness * odds[chosen])), hubs.copy()
             kept[chosen] *= share
-            logs = np.log(np.concatenate([kept, hubs[chosen] * (1 - share), rest]))
-            if split := manifold.nearest(logs, totals):
+            if split := manifold.nearest(
+                np.concatenate([kept, hubs[chosen] * (1 - share), rest]), totals
+            ):
                 return split
         raise ValueError("the weights are too uneven for a low-rank coupling in float64")
 
@@ -282,6 +287,7 @@ def _extended(problem: Problem, coarse: Point, columns: Array, spread: float) ->
     )
     Z[:, columns] = coarse.Z
     slopes = problem.cost(Z, rank)[1]
+    del Z
     _, _, prices = coarse.split(slopes[:, columns], np.ones_like(coarse.totals))
     totals = weights.copy()
     for side, signs, _ in manifold.sides:
@@ -299,7 +305,9 @@ def _extended(problem: Problem, coarse: Point, columns: Array, spread: float) ->
             least = slopes[:, side].min(axis=0)
             totals[side] *= np.exp(np.maximum((least.min() - least) / marginal.rho, -30))
             totals[side] *= coarse.totals[own].sum() / totals[side].sum()
-    point = manifold.nearest(slopes / -heat, totals)
+    slopes -= slopes.min(axis=0)
+    slopes /= -heat
+    point = manifold.nearest(np.exp(np.maximum(slopes, -60.0, out=slopes), out=slopes), totals)
     return Visit.at(point, problem) if point else None
 
 
