@@ -14,6 +14,7 @@ from gpuot.api.propagation import PropagationResult, propagate
 from gpuot.api.result import Result
 from gpuot.api.solve import solve, solve_assignment, solve_grid, solve_sample
 from gpuot.api.sorting import equalize_histogram, match_histogram, sliced_wasserstein
+from gpuot.api.storage import SavedResult, load
 from gpuot.api.transforms import c_transform, c_transform_grid, c_transform_sample
 from gpuot.backends.protocol import BackendError
 from gpuot.solvers.driver import ConvergenceWarning, Step
@@ -32,6 +33,7 @@ __all__ = [
     "PairwiseResult",
     "PropagationResult",
     "Result",
+    "SavedResult",
     "Step",
     "barycenter",
     "barycenter_gaussian",
@@ -46,6 +48,7 @@ __all__ = [
     "flows",
     "graph",
     "learn",
+    "load",
     "match_histogram",
     "pairwise_grid",
     "pairwise_sample",

@@ -18,6 +18,7 @@ from gpuot.geometry.base import Geometry
 from gpuot.geometry.cloud import CloudGeometry
 from gpuot.geometry.dense import DenseGeometry
 from gpuot.geometry.function import FunctionGeometry
+from gpuot.geometry.large import LargeCloudGeometry
 from gpuot.solvers.answer import Coupling
 from gpuot.solvers.entropic.plan import Plan
 from gpuot.solvers.exact.plan import SparsePlan
@@ -99,7 +100,10 @@ class Clouds(Space):
             return geometry.tabulated() if cached and fits else geometry
         norm, power = norm_and_power(self.metric)
         check_reach(float(max(x.max(), y.max()) - min(x.min(), y.min())), power)
-        return CloudGeometry(Points(x, y, norm, power), backend)
+        cost = Points(x, y, norm, power)
+        return (LargeCloudGeometry if LargeCloudGeometry.suits(cost) else CloudGeometry)(
+            cost, backend
+        )
 
     def within(self) -> tuple[Geometry, Geometry]:
         return self.alone(0).read().geometry, self.alone(1).read().geometry

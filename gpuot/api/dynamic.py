@@ -11,6 +11,7 @@ from gpuot.api.feasibility import check_one_mass
 from gpuot.api.graphs import check_components, read_edges
 from gpuot.api.grids import Spacing, common_shape, read_images, read_lattice
 from gpuot.api.inputs import as_finite, as_numbers, count, first, share_of_way
+from gpuot.api.memory import require
 from gpuot.api.options import Options, Settings, read_options, refuse
 from gpuot.api.placement import on_host
 from gpuot.api.progress import reporting
@@ -176,11 +177,8 @@ def _on_grid(journey: Journey, tol: float, monitor: Monitor, settings: Settings)
         * lattice.size
         * (BYTES_PER_CELL[0] + BYTES_PER_CELL[1] * len(lattice.shape))
     )
-    if needed > settings.backend.free_bytes():
-        raise MemoryError(
-            f"{journey.steps} steps on {lattice.shape} cells take about {needed / 2**30:.3g} GiB, "
-            "which is not free: lower steps, or shrink the grid"
-        )
+    what = f"a path of {journey.steps} steps on {lattice.shape} cells"
+    require(needed, what, "lower steps, or shrink the grid", settings.backend)
     path = solve_journey(journey, tol, monitor)
     result = DynamicResult(settings, monitor, "douglas_rachford", None, tol, 0.0)
     result.value, result.residual = path.value, path.residual

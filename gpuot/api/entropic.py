@@ -4,9 +4,12 @@ import numpy as np
 
 from gpuot.api.feasibility import check_feasible
 from gpuot.api.inputs import positive
+from gpuot.api.placement import on_host
 from gpuot.api.posing import Call, Reg, pose
 from gpuot.api.progress import reporting
 from gpuot.api.result import Result
+from gpuot.api.storage import Checkpoint
+from gpuot.geometry.base import evenly
 from gpuot.geometry.scale import automatic_reg
 from gpuot.solvers.driver import Monitor
 from gpuot.solvers.entropic import solve as entropic
@@ -31,11 +34,16 @@ def solve_entropic(call: Call, reg: Reg, *, debias: bool = False) -> Result:
     if cost.forbids:
         check_feasible(cost.geometry, marginals, a, b)
 
-    problem = Problem(cost.geometry, Side(marginals[0], a), Side(marginals[1], b))
+    problem = Problem(
+        cost.geometry.for_result(posed.aim), Side(marginals[0], a), Side(marginals[1], b)
+    )
     start, aim = None if g is None else Start(g), posed.aim
     eps = read_reg("auto" if is_exact(reg) and method == "proximal" else reg, problem)
+    checkpoint = _checkpoint(call, problem, eps)
+    if checkpoint and (kept := checkpoint.restore()):
+        start = Start(settings.backend.asarray(kept[0]), kept[1])
     with reporting(settings.progress, eps, context.tol) as report:
-        monitor = Monitor(settings.max_iter, report)
+        monitor = Monitor(settings.max_iter, report, keep=checkpoint)
         answer: EntropicAnswer
         if method == "proximal":
             answer = ProximalAnswer(solve_proximal(problem, eps, aim, monitor, start))
@@ -45,7 +53,22 @@ def solve_entropic(call: Call, reg: Reg, *, debias: bool = False) -> Result:
         else:
             solution = Solution(problem, entropic.solve(problem, eps, aim, monitor, start), eps)
             answer = EntropicAnswer(method, solution.value, [solution])
+            if checkpoint:
+                checkpoint(solution.g, eps, last=True)
     return Result(answer, monitor, context)
+
+
+def _checkpoint(call: Call, problem: Problem, eps: float) -> Checkpoint | None:
+    if call.settings.checkpoint is None:
+        return None
+    if problem.size > 1 or not problem.built_in:
+        raise ValueError("checkpoint takes one problem, not a batch, and no marginals of your own")
+    (_, n, m), sides = problem.geometry.shape, (problem.source, problem.target)
+    costs = problem.geometry.probe(evenly(n, 64), evenly(m, 64))
+    weights = (on_host(side.weights) for side in sides)
+    return Checkpoint.of(
+        call.settings.checkpoint, costs, *weights, f"{eps:.6g}", call.settings.marginals
+    )
 
 
 def is_exact(reg: Reg) -> bool:

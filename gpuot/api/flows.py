@@ -62,6 +62,7 @@ class _Continuous(Answer):
 
 
 class _Beckmann(_Continuous):
+    saved = ("flow",)
     method = "beckmann (the continuous problem, discretised)"
 
     def __init__(self, lattice: Lattice, posed: Posed, monitor: Monitor) -> None:

@@ -16,6 +16,7 @@ from gpuot.api.diagnosis import warned
 from gpuot.api.entropic import is_exact
 from gpuot.api.inputs import as_numbers, as_weights, checked_weights, positive, stacked
 from gpuot.api.matrices import Given, check_costs
+from gpuot.api.memory import require
 from gpuot.api.options import METHODS, Options, Settings, read_options
 from gpuot.api.placement import on_device, on_host
 from gpuot.api.posing import Call, Reg
@@ -106,11 +107,13 @@ def _cost(edges: Edges, reg: Reg, settings: Settings) -> tuple[Given, Reg]:
 
 def table_of(edges: Edges, backend: Backend) -> DenseGeometry:
     """The distances between all the nodes, if they fit."""
-    if 8 * (size := edges.size) ** 2 > backend.free_bytes() / 2:
-        raise MemoryError(
-            f"this needs the distances between all {size} nodes, which take {size**2 / 2**27:.3g} "
-            "GiB. solve_graph needs none with method='heat', or with no reg and exact marginals"
-        )
+    size, way_out = (
+        edges.size,
+        "solve_graph needs none with method='heat', or with no reg and exact marginals",
+    )
+    require(
+        8 * size**2, f"the table of distances between {size} nodes", way_out, backend, share=0.5
+    )
     return NodeGeometry.of(edges.distances, size, backend).tabulated()
 
 

@@ -12,6 +12,7 @@ from gpuot.api.entropic import is_exact
 from gpuot.api.inputs import SAME_MASS, Weights, as_finite, as_weights, positive
 from gpuot.api.lowrank import LOW_RANK_METHODS, Rank, Ranks, search
 from gpuot.api.matrices import Given, read_matrix
+from gpuot.api.memory import require
 from gpuot.api.options import Options, Settings, generator, read_options, refuse
 from gpuot.api.placement import Placement, on_device
 from gpuot.api.posing import Call, Posed, Reg, pose
@@ -224,11 +225,7 @@ class _LowRank(LowRankAnswer):
 def _full(given: _Structures, call: Call, reg: Reg) -> Result:
     settings, (n, m) = call.settings, given.sizes
     backend, posed = settings.backend, pose(call, default_tol=DEFAULT_TOL)
-    if (needed := 8 * PLAN_COPIES * n * m) > backend.free_bytes():
-        raise MemoryError(
-            f"a full {n} x {m} plan takes about {needed / 2**30:.3g} GiB here, which is not free: "
-            "set rank"
-        )
+    require(8 * PLAN_COPIES * n * m, f"solving for a full {n} x {m} plan", "set rank", backend)
     M = given.between and backend.asarray(given.between.geometry.tables()[0])
     if isinstance(reg, str) and reg == "auto":
         reg = _automatic_reg(given, M, posed)
@@ -280,6 +277,7 @@ def _automatic_reg(given: _Structures, M: Array | None, posed: Posed) -> float:
 
 
 class _Full(Answer):
+    saved = ("sparse_plan",)
     method, local, gap_name = METHOD, True, "share of the value that the last step gained"
 
     def __init__(self, problem: Problem, reached: Reached) -> None:

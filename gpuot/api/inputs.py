@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuot.api.memory import require
 from gpuot.api.placement import adopt, on_device
+from gpuot.backends import load_backend
 from gpuot.backends.costs import Array
 
+LARGE = 2**23  # entries
 SAME_MASS = 1e-6  # totals this close are one mass, however precise their dtype
 
 
@@ -30,6 +33,17 @@ def as_numbers(value: Any, name: str) -> Array:
     if array.dtype.kind not in "biufO":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     narrow = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    if (
+        array.size > LARGE
+        and (array.dtype.kind != "f" or not array.flags.c_contiguous)
+        and not on_device(array)
+    ):
+        require(
+            8 * array.size,
+            f"a copy of {name}",
+            "pass less, or C-ordered floats",
+            load_backend("numpy"),
+        )
     try:
         return array.astype(np.float32 if narrow else np.float64, copy=False)
     except (TypeError, ValueError) as error:

@@ -11,6 +11,7 @@ from gpuot.api.diagnosis import warned
 from gpuot.api.entropic import is_exact
 from gpuot.api.inputs import as_finite, as_weights, count
 from gpuot.api.matrices import Given
+from gpuot.api.memory import require
 from gpuot.api.options import Options, Settings, generator, read_options
 from gpuot.api.posing import Call, Posed, Reg, pose
 from gpuot.api.progress import reporting
@@ -71,11 +72,8 @@ def search(
     if posed.g is not None or (ranks.automatic and len(posed.a) > 1):
         raise ValueError("rank cannot take potentials_init, and rank='auto' cannot take a batch")
     points = posed.a.shape[1] + posed.b.shape[1]
-    if (needed := BYTES_PER_ENTRY * points * ranks.rank) > settings.backend.free_bytes():
-        raise MemoryError(
-            f"rank {ranks.rank} on {points} points takes about {needed / 2**30:.3g} GiB, which is "
-            "not free: lower the rank"
-        )
+    what = f"rank {ranks.rank} on {points} points"
+    require(BYTES_PER_ENTRY * points * ranks.rank, what, "lower the rank", settings.backend)
     optimiser, found = OPTIMISERS[settings.method or LOW_RANK_METHODS[0]], []
     with reporting(settings.progress, 0.0, posed.context.tol) as report:
         monitor = Monitor(settings.max_iter, report)

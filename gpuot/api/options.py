@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -39,6 +40,7 @@ class Options(TypedDict, total=False):
     potentials_init: tuple[ArrayLike, ArrayLike] | None
     progress: bool | Callable[[Step], object] | None
     random_state: Seed
+    checkpoint: str | os.PathLike[str] | None
 
 
 _KNOWN = Options.__optional_keys__
@@ -57,6 +59,7 @@ class Settings:
     potentials_init: tuple[Any, Any] | None
     progress: bool | Callable[[Step], object]
     random_state: Seed
+    checkpoint: str | os.PathLike[str] | None
 
     @property
     def balanced(self) -> bool:
@@ -64,7 +67,9 @@ class Settings:
         return all(isinstance(side, Exact) for side in self.marginals)
 
 
-def read_options(options: Options, *arrays: Any, methods: tuple[str, ...] = METHODS) -> Settings:
+def read_options(
+    options: Options, *arrays: Any, methods: tuple[str, ...] = METHODS, resumable: bool = False
+) -> Settings:
     """Check the options. Where the call's arrays live sets the default backend."""
     for name in options.keys() - _KNOWN:
         close = difflib.get_close_matches(name, _KNOWN, 1)
@@ -74,6 +79,8 @@ def read_options(options: Options, *arrays: Any, methods: tuple[str, ...] = METH
             else "the options are " + ", ".join(sorted(_KNOWN))
         )
         raise TypeError(f"unknown option {name!r}: {hint}")
+    if not resumable:
+        refuse(options, "this solve", "checkpoint")
     tol, max_iter = options.get("tol"), options.get("max_iter")
     progress, potentials = options.get("progress") or False, options.get("potentials_init")
     if not isinstance(progress, bool) and not callable(progress):
@@ -97,6 +104,7 @@ def read_options(options: Options, *arrays: Any, methods: tuple[str, ...] = METH
         None if potentials is None else _pair(potentials, "potentials_init"),
         progress,
         seed,
+        options.get("checkpoint"),
     )
 
 

@@ -1,8 +1,9 @@
 """`pairwise_grid` and `pairwise_sample`: many solves, in batches, with nothing solved twice."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -12,20 +13,33 @@ from gpuot.api.entropic import is_exact
 from gpuot.api.feasibility import check_one_mass
 from gpuot.api.grids import Grid, GridMetric, Periodic, Spacing, read_lattice, read_stack
 from gpuot.api.inputs import Weights, as_weights
+from gpuot.api.memory import require
 from gpuot.api.options import GRID_METHODS, METHODS, Options, Settings, read_options
 from gpuot.api.placement import Placement, on_host
 from gpuot.api.posing import Call, Reg
 from gpuot.api.progress import counting
 from gpuot.api.solve import route
+from gpuot.backends import load_backend
 from gpuot.backends.costs import Array
 from gpuot.geometry.scale import automatic_reg
 from gpuot.solvers.driver import Monitor
 from gpuot.solvers.entropic.marginals import BuiltIn, Partial
 
+BYTES_PER_PAIR = 100
 BATCH_POINTS = 2**17  # in all the problems of one batch
 DEBIASED_TOL = 1e-7  # by default, since a divergence is a difference of large terms
 
 type Poser = Callable[[Array, Array], Call]  # from the indices of some pairs of measures
+
+
+class Sharing(NamedTuple):
+    """Something like `threads.each` that shares work among so many processes."""
+
+    each: Callable[..., list[Any]]
+    processes: int
+
+
+SHARING: ContextVar[Sharing | None] = ContextVar("SHARING", default=None)
 
 
 class PairwiseResult(Diagnosed):
@@ -207,12 +221,13 @@ class _Pairs:
             a, b = (settings.backend.asarray(side.array) for side in sample.weights)
             reg = automatic_reg(sample.cost.geometry, a, b)
 
-        i, j = (
-            side.ravel()
-            for side in np.meshgrid(
-                every[:n], every[n:] if len(counts) > 1 else every, indexing="ij"
-            )
+        columns = every[n:] if len(counts) > 1 else every
+        what, way_out = (
+            f"a matrix of {n} x {len(columns)} solves",
+            "give a part of the list at a time",
         )
+        require(BYTES_PER_PAIR * n * len(columns), what, way_out, load_backend("numpy"))
+        i, j = (side.ravel() for side in np.meshgrid(every[:n], columns, indexing="ij"))
         mirrored = sample.space.is_metric and (source == target or isinstance(target, Partial))
         keys = np.minimum(i, j) * len(every) + np.maximum(i, j) if mirrored else i * len(every) + j
         selves = every * (len(every) + 1)
@@ -238,27 +253,28 @@ class _Pairs:
 
         settings, sizes, values = self.settings, self.sizes, np.empty(len(i))
         quiet = replace(settings, progress=False, placement=Placement(None), tol=tol)
+        sharing = SHARING.get() or Sharing(threads.each, 1)
         # Measures of like size share a batch, so that little of it is padding.
         classes = np.ceil(np.log2(sizes))
         kinds, batches = classes[i] * 64 + classes[j], []
         for kind in np.unique(kinds):
             pairs = np.flatnonzero(kinds == kind)
             count = -(-(sizes[i[pairs]] + sizes[j[pairs]]).sum() // BATCH_POINTS)
-            batches += np.array_split(pairs, min(count, len(pairs)))
+            batches += np.array_split(pairs, min(max(count, sharing.processes), len(pairs)))
 
         with counting(bool(settings.progress), len(i)) as advance:
 
-            def solve(pairs: Array) -> PairwiseResult:
+            def solve(pairs: Array) -> tuple[Array, PairwiseResult]:
                 result = route(self.pose(i[pairs], j[pairs])._replace(settings=quiet), reg)
-                values[pairs] = result.value
                 advance(len(pairs))
                 monitor = Monitor(settings.max_iter, history=result.history)
                 summary = PairwiseResult(
                     settings, monitor, result.method, result.reg, result.tol, result.marginal_error
                 )
                 summary.status = result.status
-                return summary
+                return result.value, summary
 
             work = 0 if settings.backend.on_device else len(batches) * threads.LONGEST_TASK
-            summaries = threads.each(solve, batches, work)
+            found, summaries = zip(*sharing.each(solve, batches, work), strict=True)
+        values[np.concatenate(batches)] = np.concatenate(found)
         return values, max(summaries, key=lambda each: (not each.converged, each.marginal_error))

@@ -7,6 +7,7 @@ import numpy as np
 from gpuot.api.feasibility import settle_masses
 from gpuot.api.inputs import Weights, as_finite, batch_size
 from gpuot.api.matrices import Given
+from gpuot.api.memory import require
 from gpuot.api.options import Settings
 from gpuot.api.placement import on_host
 from gpuot.api.result import Context
@@ -15,6 +16,9 @@ from gpuot.backends.costs import Array
 from gpuot.solvers.entropic.marginals import Marginal
 
 type Reg = float | Literal["auto"] | None
+
+
+BYTES_PER_POINT = 120  # the least that any solver takes
 
 
 class Call(NamedTuple):
@@ -45,6 +49,9 @@ def pose(call: Call, *, host: bool = False, default_tol: float | None = None) ->
     """The arrays are the backend's; or with `host` NumPy's, and not to be written to."""
     cost, (given_a, given_b), space, settings = call
     batch = batch_size(**{"the cost": cost.batch}, a=given_a.batch, b=given_b.batch)
+    points = (batch or 1) * (given_a.array.shape[-1] + given_b.array.shape[-1])
+    way_out = "split the batch, use fewer points or cells, or see gpuot.distributed"
+    require(BYTES_PER_POINT * points, f"a solve on {points:,} points", way_out, settings.backend)
     place = on_host if host else settings.backend.asarray
     a, b = (place(given.repeated(batch or 1, shared=host)) for given in call.weights)
     marginals, ratio, mismatch = settings.marginals, None, 0.0

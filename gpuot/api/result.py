@@ -10,7 +10,7 @@ from typing import Any, Concatenate
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpuot.api import gradients, tables
+from gpuot.api import gradients, storage, tables
 from gpuot.api.diagnosis import Diagnosed
 from gpuot.api.inputs import Weights, as_array, as_finite, count, share_of_way
 from gpuot.api.matrices import Loan
@@ -314,6 +314,24 @@ class Result(Diagnosed):
             direction, "direction", gradients.shape_of(self._answer, self._context, name)
         )
         return self._array(gradients.hessian_product(self._answer, self._context, name, given))
+
+    @_reads_cost
+    def save(self, path: storage.PathLike) -> None:
+        """Write the value, the diagnostics and what describes the plan, for `gpuot.load`."""
+        arrays: dict[str, Any] = {"history": np.array(self.history, float).reshape(-1, 3)}
+        fields = {
+            "value": self.value,
+            "value_quad": self.value_quad,
+            "potential_a": self.potential_a,
+            "potential_b": self.potential_b,
+        }
+        fields |= dict(zip("UVg", self.factors or (), strict=False))
+        fields |= {name: getattr(self, name) for name in self._answer.saved}
+        for name, value in fields.items():
+            if value is not None:
+                sparse = isinstance(value, list) or hasattr(value, "tocoo")
+                arrays |= storage.packed(name, value if sparse else as_array(value, name))
+        storage.write(path, "result", {name: getattr(self, name) for name in storage.FACTS}, arrays)
 
     @cached_property
     def _random(self) -> np.random.Generator:

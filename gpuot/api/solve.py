@@ -62,7 +62,9 @@ def solve(
     ranks = Ranks.read(rank, max_rank, reg)
     if reg is None and not ranks and not options and (result := _quick()(M, a, b)):
         return warned(result)
-    settings = read_options(options, M, a, b, methods=LOW_RANK_METHODS if ranks else METHODS)
+    settings = read_options(
+        options, M, a, b, methods=LOW_RANK_METHODS if ranks else METHODS, resumable=not ranks
+    )
     with settings.backend.running():
         cost = read_matrix(M, settings.backend)
         described = f"M has shape {cost.geometry.shape[cost.batch is None :]}"
@@ -129,7 +131,9 @@ def solve_sample(
     ranks = Ranks.read(rank, max_rank, reg)
     if ranks and debias:
         raise ValueError("debias cannot be combined with rank")
-    settings = read_options(options, X_a, X_b, a, b, methods=LOW_RANK_METHODS if ranks else METHODS)
+    settings = read_options(
+        options, X_a, X_b, a, b, methods=LOW_RANK_METHODS if ranks else METHODS, resumable=not ranks
+    )
     with settings.backend.running():
         source, target = (
             Cloud.read(X_a, "X_a", settings.backend),
@@ -173,7 +177,7 @@ def solve_grid(
         batch: The first axis lists problems. One of the arrays may go without it.
         **options: See `Options`. `method="fft"` refuses what the FFT cannot do accurately.
     """
-    settings = read_options(options, a, b, methods=GRID_METHODS)
+    settings = read_options(options, a, b, methods=GRID_METHODS, resumable=True)
     with settings.backend.running():
         arrays = as_finite(a, "a"), as_finite(b, "b")
         shape = common_shape(*arrays, batch=batch)
@@ -196,6 +200,10 @@ def _quick() -> Callable[..., Result | None]:
 def route(call: Call, reg: Reg, *, debias: bool = False) -> Result:
     """To the exact or the entropic solvers. Call it inside `backend.running()`."""
     method = call.settings.method
+    if call.settings.checkpoint is not None and (is_exact(reg) or debias or method == "proximal"):
+        raise ValueError(
+            "checkpoint needs reg, and cannot be combined with debias or method='proximal'"
+        )
     if (
         is_exact(reg)
         and isinstance(call.space, Grid)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuot.api.memory import require
 from gpuot.backends.costs import Array
 from gpuot.solvers.answer import Coupling
 from gpuot.solvers.exact.plan import SparsePlan
@@ -21,12 +22,8 @@ def _size(size: float) -> str:
 def dense(plan: Coupling) -> Array:
     """The (problems, n, m) array, unless it would not fit."""
     problems, n, m = plan.shape
-    needed = 8 * problems * n * m
-    if needed > 2**26 and needed > (free := plan.backend.free_bytes()) / 2:
-        raise MemoryError(
-            f"the {n} x {m} plan takes {_size(needed)}, and {_size(free)} of memory is free: "
-            f"{INSTEAD}, and sparse_plan keeps only the entries that matter"
-        )
+    way_out = f"{INSTEAD}, and sparse_plan keeps only the entries that matter"
+    require(8 * problems * n * m, f"the {n} x {m} plan", way_out, plan.backend, share=0.5)
     return plan.dense()
 
 

@@ -1,11 +1,14 @@
 """What the backends that compute in host memory have in common."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpuot.backends.costs import Array
+
+CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 class HostBackend:
@@ -39,4 +42,13 @@ class HostBackend:
     def free_bytes(self) -> int:
         import psutil
 
-        return psutil.virtual_memory().available
+        free, process = [psutil.virtual_memory().available], psutil.Process()
+        if hasattr(process, "rlimit"):
+            used = process.memory_info()
+            for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+                if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                    free.append(limit - taken)
+        for limit_file in map(Path, CONTAINER_LIMITS):
+            if limit_file.exists() and (text := limit_file.read_text().strip()).isdigit():
+                free.append(int(text) - process.memory_info().rss)
+        return max(min(free), 0)

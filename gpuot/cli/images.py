@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from gpuot.backends.costs import Array
+from gpuot.files import replacing
 
 QUALITY = 95  # of lossy formats
 ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
@@ -129,9 +129,7 @@ def write_photo(
     image: Image.Image, path: Path, profile: bytes | None = None, later: Sequence[Image.Image] = ()
 ) -> None:
     """Write all of the file or none of it. With `later` frames, it is an animation that loops."""
-    target = path.resolve()
-    with _blame("write", path), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, path.name)
+    with _blame("write", path), replacing(path) as file:
         lossy = path.suffix.lower() in (".jpg", ".jpeg", ".webp", ".avif")
         options: dict[str, Any] = {"quality": QUALITY} if lossy else {"compress_level": 2}
         if later:
@@ -141,7 +139,5 @@ def write_photo(
                 "duration": FRAME_MILLISECONDS,
                 "loop": 0,
             }
-        image.save(draft, icc_profile=profile, **options)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+        kind = Image.registered_extensions()[path.suffix.lower()]
+        image.save(file, kind, icc_profile=profile, **options)

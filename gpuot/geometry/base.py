@@ -233,9 +233,17 @@ class Geometry(ABC):
         """This cost, free to be faster where that does not stop a solve from meeting `tol`."""
         return self
 
+    def for_result(self, tol: float) -> Self:
+        """As `accurate_to`, where products with the plan would otherwise take far longer."""
+        return self
+
     def for_products(self, a: Array, b: Array) -> "Geometry":
         """This cost, arranged so that products with a plan are fast."""
         return self
+
+    def for_sweeps(self, a: Array, b: Array) -> "Geometry":
+        """As `prepare`, for a part of a problem whose Newton step is taken elsewhere."""
+        return self.prepare(a, b)[0]
 
     def presolve(
         self, a: Array, b: Array, g: Array, stages: list[Stage], max_iter: int

@@ -65,6 +65,7 @@ class Answer:
     stall: str | None = None  # why it may stop short of that before `max_iter`, if not by rounding
     quadratic: Array | None = None
     linear_share = 1.0  # of `<C, P>` in the value
+    saved: tuple[str, ...] = ()  # the result's fields that potentials and factors do not give
     local = False  # whether there may be a better optimum elsewhere
     rounding: float = np.inf  # the marginal error that it could account for
 

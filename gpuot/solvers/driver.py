@@ -32,6 +32,7 @@ class Monitor:
     report: Callable[[Step], object] | None = None
     history: list[Step] = field(default_factory=list)
     used: int = 0
+    keep: Callable[[Array, float], object] | None = None  # a potential to resume from, and its eps
 
     @property
     def left(self) -> int:

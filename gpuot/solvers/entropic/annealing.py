@@ -112,6 +112,8 @@ class Annealer:
                 continue
             for read in read_errors:
                 monitor.record(eps, read)
+            if monitor.keep is not None and error < math.inf:
+                monitor.keep(best.g, eps)
             errors += read_errors
             stalled = self._stalled(errors, eps)
             hopeless = not single and not NEAR_ROUNDING * rounding < error < math.inf

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuot.backends.costs import Array
-from gpuot.geometry.base import Coarse
+from gpuot.geometry.base import Coarse, evenly
 from gpuot.solvers.entropic.annealing import Task
 from gpuot.solvers.entropic.marginals import KL, TV
 from gpuot.solvers.entropic.problem import Iterate, Problem
@@ -52,7 +52,7 @@ def coarse_start(
     solved = solve(small, eps, None)
     if task.reg < task.spread / 20:
         # Below the gap between a row's best few columns, a coarse plan says nothing new.
-        (block,) = coarse.geometry.blocks(np.arange(coarse.a.shape[1]))
+        block = next(coarse.geometry.blocks(evenly(coarse.a.shape[1], 512)))
         prices = np.sort(block.costs[0] - solved.plain, axis=1)[:, :4]
         gap = float(np.median(prices[:, -1] - prices[:, 0]))
         finest = max(task.reg, min(RESOLUTION * gap, EASY_SHARE * task.spread))

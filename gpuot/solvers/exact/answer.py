@@ -17,6 +17,8 @@ from gpuot.solvers.exact.problem import NOISE, Certificate, Problem, Vertex
 class ExactAnswer(Answer):
     """A vertex and its certificate."""
 
+    saved: tuple[str, ...] = ("sparse_plan",)
+
     def __init__(
         self, method: str, problem: Problem, vertex: Vertex, certificate: Certificate
     ) -> None:

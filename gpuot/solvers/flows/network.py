@@ -123,6 +123,8 @@ def _gather(nodes: Array, waiting: Array) -> None:
 class NetworkAnswer(ExactAnswer):
     """The plan is traced along the flow only when it is asked for."""
 
+    saved = ("sparse_plan", "flow")
+
     def __init__(self, problem: Problem, forests: list[Forest], lattice: Lattice | None) -> None:
         self.method, self.problem, self._forests, self._lattice = (
             "min-cost flow",
