@@ -139,6 +139,18 @@ def eigenmaps(weights: Any, dimensions: int = 2) -> Array:
     return _signed(vectors / np.sqrt(matrix.sum(axis=1))[:, None])
 
 
+def scaling(distances: ArrayLike, dimensions: int = 2) -> Array:
+    """Classical multidimensional scaling: points whose own distances are nearest to these."""
+    from scipy.linalg import eigh
+
+    squares, dimensions = np.square(_read(None, distances)), count(dimensions, "dimensions", 1)
+    squares, size = (squares + squares.T) / 2, len(squares)
+    products = (squares.mean(axis=0) + squares.mean(axis=1)[:, None] - squares.mean() - squares) / 2
+    values, vectors = eigh(products, subset_by_index=(max(size - dimensions, 0), size - 1))
+    points = (_signed(vectors) * np.sqrt(values.clip(0)))[:, ::-1]
+    return np.pad(points, ((0, 0), (0, dimensions - points.shape[1])))
+
+
 def cut(weights: Any, parts: int = 2) -> Array:
     """Label the nodes so that the ratio cut is small, by splitting along Fiedler vectors."""
     matrix, parts = _weights(weights), count(parts, "parts", 1)

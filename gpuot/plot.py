@@ -18,7 +18,8 @@ ARROWS_PER_SIDE, MOST_ARROWS = 24, 400
 ACCENT = "#e4572e"
 
 
-def _subplots(columns: int = 1, **options: Any) -> Any:
+def new_axes(columns: int = 1, **options: Any) -> Any:
+    """Of a new figure: one, or a row of several."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -60,7 +61,7 @@ def plan(result: Result, ax: "Axes | None" = None) -> "Axes":
         part = np.zeros((len(binned), len(bins)))
         np.add.at(part, rows, _host(result.apply(columns[:, None] == bins)))
         binned[:, bins] = part
-    ax = ax or _subplots()
+    ax = ax or new_axes()
     shown = ax.imshow(binned, "Blues", vmin=0, aspect="auto", extent=(-0.5, m - 0.5, n - 0.5, -0.5))
     ax.figure.colorbar(shown, ax=ax, label="mass")
     ax.set(xlabel="target", ylabel="source")
@@ -73,7 +74,7 @@ def displacement(result: Result, ax: "Axes | None" = None) -> "Axes":
     moves = _host(result.map())
     if moves.ndim < 2 or moves.shape[-1] != 2:
         raise ValueError("displacement draws in the plane: it needs points or a grid with 2 axes")
-    ax = ax or _subplots()
+    ax = ax or new_axes()
     if spacing is None:
         starts = _host(result.interpolate(0))
         if result.reg is None:  # an arrow for each entry of the plan
@@ -105,7 +106,7 @@ def flow(result: Result, ax: "Axes | None" = None) -> "Axes":
     spacing = result.spacing
     if spacing is None or len(spacing) != 2 or (field := _host(result.flow)).ndim != 3:
         raise ValueError("flow draws in the plane: it needs one problem on a grid with 2 axes")
-    ax, sizes = ax or _subplots(), np.linalg.norm(field, axis=2)
+    ax, sizes = ax or new_axes(), np.linalg.norm(field, axis=2)
     _show(ax, sizes, spacing, 1.5 * sizes.max())
     y, x = (step * np.arange(n) for step, n in zip(spacing, sizes.shape, strict=True))
     down, across = (np.ma.masked_where(sizes < 0.03 * sizes.max(), field[..., k]) for k in (0, 1))
@@ -119,7 +120,7 @@ def interpolation(result: Result, frames: int = 7) -> "list[Axes]":
     if result.reg is None and result.spacing is None:
         masses = result.sparse_plan.data
     shown = [_host(result.interpolate(t)) for t in times]
-    axes = _subplots(len(times), figsize=(1.7 * len(times), 2), sharex=True, sharey=True)
+    axes = new_axes(len(times), figsize=(1.7 * len(times), 2), sharex=True, sharey=True)
     for ax, t, frame in zip(axes, times, shown, strict=True):
         if result.spacing is not None:
             top = max(_flattened(end).max() for end in (shown[0], shown[-1]))
@@ -133,9 +134,19 @@ def interpolation(result: Result, frames: int = 7) -> "list[Axes]":
     return list(axes)
 
 
+def embedding(points: Array, names: list[str] | None = None, ax: "Axes | None" = None) -> "Axes":
+    """Points in the plane, such as those of `gpuot.graph.scaling`."""
+    ax = ax or new_axes()
+    ax.scatter(points[:, 0], points[:, 1], s=10, color=ACCENT)
+    for name, (x, y) in zip(names or [], points[:, :2], strict=False):
+        ax.annotate(name, (x, y), (3, 3), textcoords="offset points", size=8, parse_math=False)
+    ax.set_aspect("equal", "datalim")
+    return ax
+
+
 def convergence(result: Diagnosed, ax: "Axes | None" = None) -> "Axes":
     """The marginal error of each iteration, with a line for each `reg` of the annealing."""
-    ax = ax or _subplots()
+    ax = ax or new_axes()
     for reg in dict.fromkeys(step.reg for step in result.history):
         steps = [
             (step.iteration, step.marginal_error) for step in result.history if step.reg == reg

@@ -7,6 +7,7 @@ import numpy as np
 from gpuot.api.memory import require
 from gpuot.backends.costs import Array
 from gpuot.solvers.answer import Coupling
+from gpuot.solvers.entropic.plan import Plan
 from gpuot.solvers.exact.plan import SparsePlan
 
 SPARSE_FLOOR = 1e-12
@@ -70,6 +71,17 @@ def permutation(plan: Coupling) -> Array | None:
     return partners
 
 
+def _tally(plan: SparsePlan, codes: Array) -> Array:
+    """The code with the largest share in each row."""
+    from scipy.sparse import csr_array
+
+    (size, n, _), (problems, rows, columns, shares) = plan.shape, plan.conditional
+    totals = csr_array(
+        (shares, (problems * n + rows, codes[problems, columns])), (size * n, codes.max() + 1)
+    )
+    return totals.argmax(axis=1).reshape(size, n)
+
+
 def vote(plan: Coupling, labels: Array) -> Array:
     """For each row, the label among (problems or 1, columns) that holds most of its mass."""
     backend, codes_by_label = plan.backend, dict[object, int]()
@@ -78,6 +90,14 @@ def vote(plan: Coupling, labels: Array) -> Array:
         codes_by_label.setdefault(label, at) for at, label in enumerate(labels.ravel().tolist())
     ]
     codes, classes = np.reshape(flat, labels.shape), np.array(list(codes_by_label.values()))
+    if len(classes) > LABELS_AT_ONCE and isinstance(plan, SparsePlan):
+        return labels.ravel()[_tally(plan, np.broadcast_to(codes, (plan.shape[0], codes.shape[1])))]
+    if len(classes) == labels.size > LABELS_AT_ONCE and isinstance(plan, Plan):  # all differ
+        each = (
+            plan.geometry.problem(k).cheapest(backend.to_host(h), 1).columns[:, 0]
+            for k, h in enumerate(plan.column)
+        )
+        return np.take_along_axis(labels, np.stack(list(each)), 1)
     most, winners = np.full(plan.shape[:2], -1.0), np.zeros(plan.shape[:2], int)
     for start in range(0, len(classes), LABELS_AT_ONCE):
         some = classes[start : start + LABELS_AT_ONCE]

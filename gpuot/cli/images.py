@@ -1,18 +1,15 @@
-"""Reads and writes image files. Whatever goes wrong is a `ValueError` that names the file."""
+"""Reads and writes image files."""
 
 import io
-import os
-import tempfile
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 
 from gpuot.backends.costs import Array
+from gpuot.cli.files import blame, check_writable
 from gpuot.files import replacing
 
 QUALITY = 95  # of lossy formats
@@ -21,24 +18,12 @@ FRAME_MILLISECONDS = 60
 SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
-@contextmanager
-def _blame(action: str, path: Path) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of odd metadata, which we do not use
-            yield
-    except UnidentifiedImageError:
-        raise ValueError(f"cannot {action} {path}: it is not an image in a known format") from None
-    except Exception as error:  # Pillow's decoders raise all kinds
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise ValueError(f"cannot {action} {path}: {cause}") from error
-
-
 def read_photo(path: Path, *, keep_levels: bool) -> Image.Image:
     """The first frame, upright, as 8-bit RGB, or RGBA if any of it is transparent.
 
     Without `keep_levels`, 16-bit grey is stretched first, so that a narrow range keeps its detail.
     """
-    with _blame("read", path), Image.open(path) as stored:
+    with blame("read", path), Image.open(path) as stored:
         image = ImageOps.exif_transpose(stored)
         profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
         if _is_deep(image):
@@ -52,7 +37,7 @@ def read_photo(path: Path, *, keep_levels: bool) -> Image.Image:
 
 def read_size(path: Path) -> tuple[int, int]:
     """The width and height when upright."""
-    with _blame("read", path), Image.open(path) as stored:
+    with blame("read", path), Image.open(path) as stored:
         width, height = stored.size
         # Pillow gives a TIFF's size upright already.
         turned = (
@@ -63,7 +48,7 @@ def read_size(path: Path) -> tuple[int, int]:
 
 def read_levels(path: Path, size: tuple[int, int], *, inverted: bool) -> Array:
     """The first frame's brightness or darkness, (channels, height, width), times its opacity."""
-    with _blame("read", path), Image.open(path) as stored:
+    with blame("read", path), Image.open(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if _is_deep(image):
             channels, opacity = [_deep_levels(image, keep_levels=True)], _deep_opacity(image) / 255
@@ -107,13 +92,8 @@ def check_destination(
     path: Path, mode: str, inputs: Iterable[Path], *, animated: bool = False
 ) -> None:
     """Fail now, not after the work, if an image of this mode could not be written."""
-    with _blame("write", path):
-        if path.exists() and not path.is_file():
-            raise ValueError("it is not a regular file")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise ValueError("it is write-protected")
-        if path.exists() and any(path.samefile(each) for each in inputs):
-            raise ValueError("it is one of the inputs; choose another name")
+    check_writable(path, inputs)
+    with blame("write", path):
         kind = Image.registered_extensions().get(path.suffix.lower())
         if kind not in Image.SAVE:
             raise ValueError("its suffix must name an image format, such as .png or .jpg")
@@ -122,14 +102,13 @@ def check_destination(
         if mode == "RGBA" and kind in ("JPEG", "MPO", "BMP", "PPM"):
             raise ValueError(f"the source has transparency, which {kind} cannot hold; use .png")
         Image.new(mode, (16, 16)).save(io.BytesIO(), kind)
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
 def write_photo(
     image: Image.Image, path: Path, profile: bytes | None = None, later: Sequence[Image.Image] = ()
 ) -> None:
     """Write all of the file or none of it. With `later` frames, it is an animation that loops."""
-    with _blame("write", path), replacing(path) as file:
+    with blame("write", path), replacing(path) as file:
         lossy = path.suffix.lower() in (".jpg", ".jpeg", ".webp", ".avif")
         options: dict[str, Any] = {"quality": QUALITY} if lossy else {"compress_level": 2}
         if later:

@@ -20,7 +20,9 @@ def _parse_size(size: str) -> tuple[int, int]:
     return int(sides[1]), int(sides[2])
 
 
-def common_size(paths: Sequence[Path], size: str | None) -> tuple[int, int]:
+def common_size(
+    paths: Sequence[Path], size: str | None, most: int = MOST_PIXELS
+) -> tuple[int, int]:
     """The width and height to work at, from the files' headers."""
     sizes = [read_size(path) for path in paths]
     for path, other in zip(paths, sizes, strict=True):
@@ -30,9 +32,9 @@ def common_size(paths: Sequence[Path], size: str | None) -> tuple[int, int]:
                 "they need one size, which --size gives them"
             )
     width, height = sizes[0] if size is None else _parse_size(size)
-    if width * height * len(paths) > MOST_PIXELS:
+    if width * height * len(paths) > most:
         raise ValueError(
-            f"{len(paths)} pictures of {width}x{height} are over the limit of {MOST_PIXELS:,} "
+            f"{len(paths)} pictures of {width}x{height} are over the limit of {most:,} "
             "pixels in all: shrink them with --size"
         )
     return width, height
