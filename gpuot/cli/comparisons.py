@@ -14,7 +14,8 @@ import gpuot
 from gpuot.cli import arguments as args
 from gpuot.cli.files import blame, check_writable, write_table
 from gpuot.cli.measures import Kind, Measures, check_cells, read_array, read_measures
-from gpuot.cli.tables import Hints, Table
+from gpuot.cli.rows import Hints
+from gpuot.cli.tables import Table
 from gpuot.files import replacing
 
 MOST_INPUTS, MOST_NAMED_IN_A_PLOT = 5000, 60
@@ -49,7 +50,7 @@ def _root(value: Any, metric: str | float) -> Any:
 
 
 @app.command(
-    epilog="Examples: gpuot distance a.png b.png\n\ngpuot distance day0.csv day1.csv --reg auto --json"
+    epilog="Examples: gpuot distance a.png b.png\n\ngpuot distance a.csv b.csv --reg auto --json"
 )
 def distance(
     first: Annotated[
@@ -108,7 +109,7 @@ def distance(
 
 
 @app.command(
-    epilog="Example: gpuot pairwise digits/*.png -o distances.csv --embedding map.csv --plot map.png"
+    epilog="Example: gpuot pairwise digits/*.png -o all.csv --embedding map.csv --plot map.png"
 )
 def pairwise(
     inputs: Annotated[
@@ -188,10 +189,9 @@ def pairwise(
         )
     if plot and axes:
         shown = [Path(name).stem for name in names] if count <= MOST_NAMED_IN_A_PLOT else None
+        figure: Any = gpuot.plot.embedding(points, shown, axes).figure
         with blame("write", plot), replacing(plot) as file:
-            gpuot.plot.embedding(points, shown, axes).figure.savefig(
-                file, format=plot.suffix[1:].lower()
-            )  # type: ignore[union-attr]
+            figure.savefig(file, format=plot.suffix[1:].lower())
     print(f"{count} x {count} distances are in {output}: {read.note}")
 
 

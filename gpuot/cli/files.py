@@ -1,4 +1,4 @@
-"""What all reading and writing shares. Whatever goes wrong is a `ValueError` that names the file."""
+"""What all reading and writing shares. Each failure is a `ValueError` that names the file."""
 
 import csv
 import io

@@ -12,7 +12,8 @@ from gpuot.backends.costs import Array
 from gpuot.cli.files import blame
 from gpuot.cli.images import read_levels
 from gpuot.cli.masses import common_size
-from gpuot.cli.tables import Hints, Table, key, read_table
+from gpuot.cli.rows import Hints
+from gpuot.cli.tables import Table, key, read_table
 
 # With no reg, and with it.
 MOST_CELLS, MOST_POINTS = (2**18, 2**22), (200_000, 2_000_000)
