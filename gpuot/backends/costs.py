@@ -33,6 +33,19 @@ class Groups(NamedTuple):
         """Whether every point is its own group."""
         return self.size == len(self.order)
 
+    @property
+    def ordered_labels(self) -> Array:
+        """The group of each entry of `order`."""
+        places = np.arange(len(self.order), like=self.order)
+        return np.searchsorted(self.starts, places, side="right") - 1
+
+    @property
+    def labels(self) -> Array:
+        """The group of each point."""
+        labels = np.empty_like(self.order)
+        labels[self.order] = self.ordered_labels
+        return labels
+
     def sums(self, values: Array) -> Array:
         """Add up the last axis of a 2-D array by group, to within rounding of the whole's sum."""
         ordered = values.take(self.order, axis=1)

@@ -1,5 +1,6 @@
 """A cloud whose rows are spread over the ranks. Every rank holds whole vectors, in rank order."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,7 +15,7 @@ from gpuot.geometry.cloud import CloudGeometry
 from gpuot.geometry.large import LargeCloudGeometry, coarse_of
 from gpuot.geometry.sampled import Cells, SampledShares
 
-CELLS_PER_ROOT, MOST_CELLS = 8, 8192
+CELLS_PER_ROOT, MOST_CELLS, FINER = 8, 8192, 4
 
 
 @dataclass
@@ -111,33 +112,27 @@ class Sharded(Geometry):
     def groups(self) -> Groups | None:
         return self.cells[0].merged(self.cells[0].per_group) if self.cells else None
 
-    def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
-        backend, (_, n, m) = self.backend, self.shape
-        count, local, own = min(int(CELLS_PER_ROOT * max(n, m) ** 0.5), MOST_CELLS), None, None
+    def _all_cells(self, a: Array, count: int) -> Cells:
+        """Shares may overlap in space, so each rank cuts finely, and all then merge the cells."""
+        backend, start, own = self.backend, self.own.start, None
         if self.local is not None:
-            weights = a[:, self.own] + 1e-300
-            local = self.local.for_sweeps(weights, b)
-            cells = Cells.of(self.cost.x[0], weights, -(-count * self.cost.shape[1] // n), backend)
-            own = [
-                backend.to_host(each)
-                for each in (
-                    cells.groups.order + self.own.start,
-                    np.diff(cells.groups.starts),
-                    cells.chosen + self.own.start,
-                    cells.points,
-                    cells.centres,
-                    cells.weights[0],
-                )
-            ]
-        order, sizes, chosen, points, centres, masses = (
-            backend.asarray(np.concatenate(each))
-            for each in zip(*filter(None, self.ranks.gather(own)), strict=True)
+            wanted = math.ceil(count * min(1, FINER * self.cost.shape[1] / self.shape[1]))
+            cells = Cells.of(self.cost.x[0], a[:, self.own] + 1e-300, wanted, backend)
+            (order, starts), chosen = cells.groups, cells.chosen + start
+            arrays = order + start, np.diff(starts), chosen, cells.points, cells.centres
+            own = [backend.to_host(each) for each in (*arrays, cells.weights[0])]
+        parts = zip(*filter(None, self.ranks.gather(own)), strict=True)
+        order, sizes, chosen, points, centres, masses = map(
+            backend.asarray, map(np.concatenate, parts)
         )
-        starts = np.concatenate([0 * sizes[:1], np.cumsum(sizes)])
-        rows, columns = (
-            Cells(Groups(order, starts), chosen, points, centres, masses[None]),
-            Cells.of(self.cost.y[0], b, count, backend),
-        )
+        groups = Groups(order, np.concatenate([0 * sizes[:1], np.cumsum(sizes)]))
+        cells = Cells(groups, chosen, points, centres, masses[None])
+        return cells.coarsened(count, backend) if groups.size > count else cells
+
+    def prepare(self, a: Array, b: Array) -> tuple[Geometry, Coarse | None]:
+        backend, count = self.backend, min(int(CELLS_PER_ROOT * max(self.shape) ** 0.5), MOST_CELLS)
+        local = self.local.for_sweeps(a[:, self.own] + 1e-300, b) if self.local else None
+        rows, columns = self._all_cells(a, count), Cells.of(self.cost.y[0], b, count, backend)
         cost = replace(self.cost, column_groups=columns.merged(columns.per_group))
         return replace(self, local=local, cells=(rows, columns)), coarse_of(
             rows, columns, cost, backend

@@ -52,7 +52,6 @@ class Partition:
 
     def medoids(self) -> Array:
         """The index of the point nearest to each centre."""
-        order, starts = self.groups
-        labels = np.searchsorted(starts, np.arange(len(order), like=order), side="right") - 1
+        (order, starts), labels = self.groups, self.groups.ordered_labels
         distances = np.square(self.points[order] - self.centres[labels]).sum(axis=1)
         return order[np.argsort(labels + distances / (2 * distances.max() + 1e-300))[starts[:-1]]]

@@ -1,6 +1,6 @@
 """The shares for a Newton step, from a few thousand points that stand for many."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -30,6 +30,19 @@ class Cells:
         )
         chosen = cells.medoids()
         return cls(cells.groups, chosen, points[chosen], cells.centres, cells.weights)
+
+    def coarsened(self, count: int, backend: Backend) -> "Cells":
+        """The same points in fewer cells."""
+        unions = Cells.of(self.centres, self.weights, count, backend)
+        labels = unions.groups.labels[self.groups.ordered_labels]
+        order = np.argsort(labels, kind="stable")
+        starts = np.searchsorted(labels[order], np.arange(unions.groups.size + 1, like=labels))
+        return replace(
+            unions,
+            groups=Groups(self.groups.order[order], starts),
+            chosen=self.chosen[unions.chosen],
+            points=self.points[unions.chosen],
+        )
 
     @property
     def per_group(self) -> int:
@@ -85,12 +98,7 @@ class SampledShares:
         return self.of_cells.collect(self.columns.sums(by_column))
 
     def spread(self, by_group: Array) -> Array:
-        order, starts = self.columns
-        by_column = np.empty_like(by_group, shape=(1, len(order)))
-        by_column[:, order] = self.of_cells.spread(by_group)[
-            :, np.searchsorted(starts, np.arange(len(order), like=order), side="right") - 1
-        ]
-        return by_column
+        return self.of_cells.spread(by_group)[:, self.columns.labels]
 
     def links(self, weights: Array) -> Array:
         return self.of_cells.links(np.maximum(self.columns.sums(weights), 0.0))
