@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,7 +58,7 @@ def low_rank():
     times = [cells["embedding"][cells["time"] == time] for time in range(4)]
     for x in times:
         left.plot(*x[:, :2].T, ".", ms=2, alpha=0.5)
-    for x, y in zip(times[:-1], times[1:], strict=True):
+    for x, y in pairwise(times):
         U, V, g = gpuot.solve_sample(x, y, rank=8).factors
         start, end = ((factor / g).T @ side[:, :2] for factor, side in [(U, x), (V, y)])
         left.quiver(*start.T, *(end - start).T, angles="xy", scale_units="xy", scale=1, zorder=3)
@@ -100,7 +101,9 @@ def learning():
     inverse.plot([0, 1], page.weights, "x", ms=9, label="recovered")
     inverse.set(xlim=(-1, 2), ylim=(0, 3), yticks=[1, 2])
     z = np.mgrid[-3:3:60j, -3:3:60j]
-    gaussian.contourf(*z, np.exp(page.log_density(z.reshape(2, -1).T)).reshape(60, 60), cmap="Greys")
+    gaussian.contourf(
+        *z, np.exp(page.log_density(z.reshape(2, -1).T)).reshape(60, 60), cmap="Greys"
+    )
     circle = np.exp(2j * np.pi * np.linspace(0, 1, 100)[:, None]).view(float)
     for name, found in {"full": page.full, "mean field": page.diagonal}.items():
         gaussian.plot(*(found.mean + 2 * circle @ np.linalg.cholesky(found.cov).T).T, label=name)

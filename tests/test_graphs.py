@@ -1,5 +1,7 @@
 """Transport on graphs, and `gpuot.graph`."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -20,8 +22,9 @@ def line(n, length=1.0):
     return sparse.coo_array((np.full(n - 1, length), (range(n - 1), range(1, n))), (n, n))
 
 
+@pytest.mark.parametrize("interior_from", [0, np.inf])
 @given(seeds)
-def test_any_graph_matches_highs_on_its_distances(seed):
+def test_any_graph_matches_highs_on_its_distances(interior_from, seed):
     rng = np.random.default_rng(seed)
     n = rng.integers(1, 25)
     pairs = np.unique(rng.integers(n, size=(2, rng.integers(3 * n))), axis=1)
@@ -31,7 +34,8 @@ def test_any_graph_matches_highs_on_its_distances(seed):
     C, a = dijkstra(G, directed=False), rng.integers(0, 3, n) + 1.0 * (np.arange(n) == 0)
     moved = rng.random((n, n)) ** 9 * (np.inf > C) * rng.integers(0, 2, n) + 1e-3 * np.eye(n)
     b = a @ (moved / moved.sum(axis=1, keepdims=True))
-    r = gpuot.solve_graph(G, a, b)
+    with mock.patch("gpuot.solvers.flows.network.INTERIOR_FROM_EDGES", interior_from):
+        r = gpuot.solve_graph(G, a, b)
     assert_certified(r, C, a, b)
     assert r.value == pytest.approx(reference.exact(C, a, b), abs=1e-6)
     np.testing.assert_allclose(r.flow.sum(axis=1) - r.flow.sum(axis=0), a - b, atol=1e-12)

@@ -14,8 +14,10 @@ from gpuot.solvers.exact.answer import ExactAnswer
 from gpuot.solvers.exact.problem import NOISE, Certificate, Problem, Vertex
 from gpuot.solvers.exact.simplex import Arcs, Network
 from gpuot.solvers.exact.units import dust_limit, in_units, unit_of
+from gpuot.solvers.flows.interior import rough_flow
 
 GROWTH = 16.0
+INTERIOR_FROM_EDGES, WIDEST_LENGTHS = 150_000, 1e6
 
 
 class Forest(NamedTuple):
@@ -35,7 +37,7 @@ def solve_network(edges: Edges, a: Array, b: Array, blur: float, monitor: Monito
     unit, size = unit_of(a.sum()), edges.size
     supplies = in_units(a, unit) - in_units(b, unit)
     dust = 2 * dust_limit(size)
-    network, distances = _toward_targets(edges, supplies)
+    network, (floor, ceiling), reach = _start(edges, supplies)
     lists = edges.adjacency
     arcs = Arcs.of(
         size,
@@ -44,14 +46,11 @@ def solve_network(edges: Edges, a: Array, b: Array, blur: float, monitor: Monito
         lists.data,
     )
     unavoidable = np.abs(np.bincount(edges.components, a - b)).sum() / unit
-    margin, longest = (
-        distances[supplies > 0].max(initial=0.0) or 1e-9 * edges.positive_lengths.min(initial=1.0),
-        0.0,
-    )
+    margin, longest = reach or 1e-9 * edges.positive_lengths.min(initial=1.0), 0.0
     nodes = network.nodes[:-1]
     while True:
         # As in `Rounds`, the root's prices rise only until it is not needed.
-        network.high[:-1], network.low[:-1] = distances + margin, -margin
+        network.high[:-1], network.low[:-1] = ceiling + margin, floor - margin
         network.optimise(arcs)
         at_root = nodes["parent"] == size
         leftover = np.abs(nodes["flow"][at_root]).sum(dtype=float)
@@ -89,25 +88,47 @@ def solve_network(edges: Edges, a: Array, b: Array, blur: float, monitor: Monito
     return Forest(tails, heads, flows, supplies, unit, potential, certificate)
 
 
-def _toward_targets(edges: Edges, supplies: Array) -> tuple[Network, Array]:
-    """A first basis, in which all mass goes to the nearest target; and the distances to those."""
+def _start(edges: Edges, supplies: Array) -> tuple[Network, tuple[Array | float, Array], float]:
+    """A first basis, a box round its potentials, and how far a source may be from any target."""
     from scipy.sparse.csgraph import dijkstra
 
-    network, size = Network.star(supplies), edges.size
     if not (supplies < 0).any():
-        return network, np.zeros(size)
+        return Network.star(supplies), (0.0, np.zeros(edges.size)), 0.0
     distances, parents, _ = dijkstra(
         edges.adjacency,
         indices=np.flatnonzero(supplies < 0),
         min_only=True,
         return_predecessors=True,
     )
-    nodes, children = network.nodes, np.flatnonzero(parents >= 0)
+    distances[distances == np.inf] = 0.0
+    reach = distances[supplies > 0].max(initial=0.0)
+    tame = edges.lengths.max(initial=0.0) < WIDEST_LENGTHS * edges.usual_length
+    busy = len(edges.lengths) >= INTERIOR_FROM_EDGES and supplies.astype(bool).mean() > 0.01
+    if not (busy and tame and reach):
+        return _hung(edges, supplies, parents), (0.0, distances), reach
+    flows, potential = rough_flow(edges, supplies.astype(float))
+    return _hung(edges, supplies, _busiest_tree(edges, flows)), (potential, potential), reach
+
+
+def _busiest_tree(edges: Edges, flows: Array) -> Array:
+    """Each node's parent, in the spanning forest that carries most of these flows."""
+    from scipy.sparse.csgraph import dijkstra, minimum_spanning_tree
+
+    forest = minimum_spanning_tree(edges.matrix(1 / (np.abs(flows) + 1e-30)))
+    roots = np.unique(edges.components, return_index=True)[1]
+    return dijkstra(forest, False, roots, True, unweighted=True, min_only=True)[1]
+
+
+def _hung(edges: Edges, supplies: Array, parents: Array) -> Network:
+    """Any forest is a basis, since mass may pass an edge either way."""
+    network, children = Network.star(supplies), np.flatnonzero(parents >= 0)
+    nodes = network.nodes
     nodes["parent"][children] = parents[children]
+    _gather(nodes, np.bincount(nodes["parent"][:-1], minlength=edges.size + 1))
     if len(children):
-        nodes["rise"][children] = edges.adjacency[children, parents[children]]
-    _gather(nodes, np.bincount(nodes["parent"][:-1], minlength=size + 1))
-    return network, np.where(distances < np.inf, distances, 0.0)
+        lengths = edges.adjacency[children, parents[children]]
+        nodes["rise"][children] = np.where(nodes["flow"][children] < 0, -lengths, lengths)
+    return network
 
 
 @kernel
