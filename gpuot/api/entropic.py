@@ -4,6 +4,7 @@ import numpy as np
 
 from gpuot.api.feasibility import check_feasible
 from gpuot.api.inputs import positive
+from gpuot.api.options import Settings
 from gpuot.api.placement import on_host
 from gpuot.api.posing import Call, Reg, pose
 from gpuot.api.progress import reporting
@@ -26,10 +27,8 @@ def solve_entropic(call: Call, reg: Reg, *, debias: bool = False) -> Result:
     """Call it inside `backend.running()`."""
     cost, _, space, settings = call
     method = settings.method or "sinkhorn"
-    if debias and (method == "proximal" or isinstance(settings.marginals[1], Partial)):
-        raise ValueError("debias cannot be combined with mass or with method='proximal'")
-    if debias and not all(isinstance(side, BuiltIn) for side in settings.marginals):
-        raise ValueError("debias cannot be combined with marginals of your own")
+    if debias:
+        check_debias(settings)
     a, b, marginals, g, context = posed = pose(call)
     if cost.forbids:
         check_feasible(cost.geometry, marginals, a, b)
@@ -56,6 +55,14 @@ def solve_entropic(call: Call, reg: Reg, *, debias: bool = False) -> Result:
             if checkpoint:
                 checkpoint(solution.g, eps, last=True)
     return Result(answer, monitor, context)
+
+
+def check_debias(settings: Settings) -> None:
+    """Refuse the options under which a divergence has no meaning."""
+    if settings.method == "proximal" or isinstance(settings.marginals[1], Partial):
+        raise ValueError("debias cannot be combined with mass or with method='proximal'")
+    if not all(isinstance(side, BuiltIn) for side in settings.marginals):
+        raise ValueError("debias cannot be combined with marginals of your own")
 
 
 def _checkpoint(call: Call, problem: Problem, eps: float) -> Checkpoint | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuot.api.clouds import Cloud, Clouds, Metric
 from gpuot.api.diagnosis import Diagnosed, warned
-from gpuot.api.entropic import is_exact
+from gpuot.api.entropic import check_debias, is_exact
 from gpuot.api.feasibility import check_one_mass
 from gpuot.api.grids import Grid, GridMetric, Periodic, Spacing, read_lattice, read_stack
 from gpuot.api.inputs import Weights, as_weights
@@ -23,7 +23,7 @@ from gpuot.backends import load_backend
 from gpuot.backends.costs import Array
 from gpuot.geometry.scale import automatic_reg
 from gpuot.solvers.driver import Monitor
-from gpuot.solvers.entropic.marginals import BuiltIn, Partial
+from gpuot.solvers.entropic.marginals import Partial
 
 BYTES_PER_PAIR = 100
 BATCH_POINTS = 2**17  # in all the problems of one batch
@@ -210,11 +210,8 @@ class _Pairs:
                 rounding,
             )
         source, target = settings.marginals
-        if debias and (
-            isinstance(target, Partial)
-            or not all(isinstance(side, BuiltIn) for side in (source, target))
-        ):
-            raise ValueError("debias cannot be combined with mass, or with marginals of your own")
+        if debias:
+            check_debias(settings)
         some = every[:: 1 + len(every) // 8]
         sample = self.pose(some, np.roll(some, 1))
         if isinstance(reg, str) and reg == "auto":
