@@ -49,6 +49,13 @@ def test_proximal_steps_solve_a_batch_of_linear_programs(mass, backend, rng):
     np.testing.assert_allclose(result.value, [exact(each, a, b, mass) for each in C], rtol=1e-6)
 
 
+def test_proximal_steps_go_past_what_float32_resolves(rng):
+    x, y = rng.random((2, 600, 2), np.float32)
+    C = costs(x, y)
+    r = gpuot.solve_sample(x, y, method="proximal")
+    assert r.value == pytest.approx(C[linear_sum_assignment(C)].mean(), rel=1e-4)
+
+
 def test_proximal_steps_cut_short_say_so(rng):
     with pytest.warns(gpuot.ConvergenceWarning, match="max_iter=20"):
         result = gpuot.solve(rng.random((30, 30)), reg=1.0, method="proximal", max_iter=20)

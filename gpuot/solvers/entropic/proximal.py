@@ -51,7 +51,9 @@ def solve_proximal(
         upper = upper_bound(solution)
         size = np.maximum(np.abs(upper), ZERO_SHARE * typical + TINY)
         gap = (upper - lower) / size
-        rounding = float(solution.iterate.rounding.max())
+        # The solve may have ended in float32, whose rounding is not what limits the next one.
+        precise, _ = problem.evaluate(problem.geometry, solution.iterate.g, eps, np.float64)
+        rounding = float(precise.rounding.max())
         if float(gap.max()) <= tol or monitor.left <= 0 or not rounding * COOLING * 4 < tol:
             return Certified(solution, lower, upper, gap, best)
         # Misplaced mass widens the bounds by its own cost, which must stay under the gap.
