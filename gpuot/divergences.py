@@ -25,7 +25,7 @@ type Axis = int | tuple[int, ...] | None
 
 
 def _masses(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
-    p, q = as_finite(a, "a").astype(np.float64), as_finite(b, "b").astype(np.float64)
+    p, q = (as_finite(*side).astype(np.float64, copy=False) for side in ((a, "a"), (b, "b")))
     if p.shape != q.shape:
         raise ValueError(f"a has shape {p.shape}, but b has shape {q.shape}")
     for name, side in (("a", p), ("b", q)):
@@ -41,9 +41,12 @@ def _summed(terms: Array, axis: Axis, *given: Any) -> Any:
 
 @np.errstate(all="ignore")
 def _kl_terms(p: Array, q: Array) -> Array:
-    near = np.abs(p - q) < q / 2  # where `log1p` keeps the digits
-    logs = np.where(near, np.log1p((p - q) / q), np.log(p) - np.log(q))
-    return np.maximum(np.where(p > 0, p * logs, 0.0) - (p - q), 0.0)
+    excess = p - q
+    # `log1p` keeps the digits. Where it is clipped, `p` is too small to count.
+    logs = np.log1p(np.fmax(excess / q, 2.0**-53 - 1))
+    if (logs == np.inf).any():
+        logs = np.where(logs == np.inf, np.log(p) - np.log(q), logs)
+    return np.maximum(p * logs - excess, 0.0)
 
 
 def kl(a: ArrayLike, b: ArrayLike, axis: Axis = None) -> Any:

@@ -62,7 +62,8 @@ def test_the_answer_does_not_depend_on_the_number_of_threads(tmp_path):
 
 def test_an_interrupt_ends_a_solve_that_would_take_hours():
     code = """
-        import numpy as np, gpuot
+        import signal, numpy as np, gpuot
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         x, y = np.random.default_rng(0).random((2, 400_000, 3))
         gpuot.solve_sample(x[:900], y[:900], metric=1.5, reg=0.1)
         print(flush=True)

@@ -9,6 +9,7 @@ from gpuot.api.clouds import Cloud, Clouds
 from gpuot.api.inputs import as_weights, batch_size, positive
 from gpuot.api.options import read_options
 from gpuot.backends.costs import Array, Points
+from gpuot.geometry.base import Block
 from gpuot.geometry.cloud import CloudGeometry
 from gpuot.solvers.derivatives import pull
 
@@ -101,10 +102,13 @@ class Discrepancy:
             )
         values = np.empty((len(weights), x.shape[1]), like=x)
         slopes = np.empty((*values.shape, x.shape[2]), like=x)
-        for block in geometry.blocks(np.arange(x.shape[1])):
+
+        def add(block: Block) -> None:
             values[:, block.rows] = -(block.costs @ weights[:, :, None])[:, :, 0]
             if sloped:
                 slopes[:, block.rows] = -pull(block, weights[:, None], x, y, cost)
+
+        geometry.visit(add)
         return _Witness(values, slopes if sloped else None)
 
     def gradient(self, name: str) -> Array:

@@ -33,6 +33,7 @@ from gpuot.solvers.lowrank.solve import Found
 
 METHOD, DEFAULT_TOL, AUTO_SHARE = "conditional_gradient", 1e-6, 0.05
 LOW_RANK_STARTS, PLAN_COPIES = 3, 8
+SPARSE_FROM = 150**2  # entries of a plan
 
 
 @dataclass(frozen=True)
@@ -249,7 +250,9 @@ def _full(given: _Structures, call: Call, reg: Reg) -> Result:
         solved = route(
             Call(cost, (source, target), Space(), replace(inner, potentials_init=potentials)), eps
         )
-        plan = solved.plan if eps or backend.on_device or n * m < 10_000 else solved.sparse_plan
+        plan = (
+            solved.plan if eps or backend.on_device or n * m < SPARSE_FROM else solved.sparse_plan
+        )
         return Linearised(plan, solved.potentials, solved.marginal_error)
 
     with reporting(settings.progress, eps, tol) as report:

@@ -16,10 +16,6 @@ LABELS_AT_ONCE = 64
 INSTEAD = "apply, push, map and sample use the plan without forming it"
 
 
-def _size(size: float) -> str:
-    return f"{size / 2**30:.3g} GiB"
-
-
 def dense(plan: Coupling) -> Array:
     """The (problems, n, m) array, unless it would not fit."""
     problems, n, m = plan.shape
@@ -33,7 +29,6 @@ def sparse(plan: Coupling) -> list[Any]:
     from scipy.sparse import coo_array
 
     problems, n, m = plan.shape
-    room = plan.backend.free_bytes() / 2
     parts, entries, seen = [(np.empty(0, int), np.empty(0, int), np.empty(0))], 0, 0
     # In random order, the first rows tell early on whether all of them will fit.
     for rows in np.array_split(
@@ -44,8 +39,8 @@ def sparse(plan: Coupling) -> list[Any]:
             parts.append((problem * n + found.rows, found.columns, found.values))
             entries += len(problem)
         seen += len(rows)
-        if (needed := entries * SPARSE_ENTRY_BYTES * n / seen) > room:
-            raise MemoryError(f"the sparse plan takes about {_size(needed)}: {INSTEAD}")
+        needed = entries * SPARSE_ENTRY_BYTES * n / seen
+        require(needed, "the sparse plan", INSTEAD, plan.backend, share=0.5)
     lines, columns, values = map(np.concatenate, zip(*parts, strict=True))
     stacked = coo_array((values, (lines, columns)), shape=(problems * n, m)).tocsr()
     return (

@@ -125,6 +125,11 @@ class Geometry(ABC):
     def blocks(self, rows: Array) -> Iterator[Block]:
         """The costs of these rows, in blocks of bounded size and in any order."""
 
+    def visit(self, take: Callable[[Block], None]) -> None:
+        """Pass every row's block to a function, which several threads may be in at once."""
+        for block in self.blocks(np.arange(self.shape[1])):
+            take(block)
+
     @abstractmethod
     def probe(self, rows: Array, columns: Array) -> Array:
         """A (rows, width) host array of typical costs, taken at these indices where possible."""

@@ -1,7 +1,7 @@
 """What stored matrices and point clouds have in common: every pair has a cost."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from gpuot.backends.costs import Array, Dense, Groups, Points
 from gpuot.backends.protocol import Presolved, Stage
 from gpuot.geometry.base import Block, Candidates, Direct, Entries, chunks
+
+CACHED_ENTRIES = 2**16  # of a block whose passes stay in a core's cache
 
 
 class FullGeometry[C: (Dense, Points)](Direct[C]):
@@ -21,6 +23,18 @@ class FullGeometry[C: (Dense, Points)](Direct[C]):
     def blocks(self, rows: Array) -> Iterator[Block]:
         problems, _, m = self.shape
         return (Block(chosen, None, self.table(chosen)) for chosen in chunks(rows, problems * m))
+
+    def visit(self, take: Callable[[Block], None]) -> None:
+        problems, n, m = self.shape
+        if self.backend.on_device or problems * n * m <= 2 * CACHED_ENTRIES:
+            return super().visit(take)
+        from gpuot import threads  # it imports Numba
+
+        parts = np.array_split(np.arange(n), min(n, problems * n * m // CACHED_ENTRIES))
+        threads.each(
+            lambda rows: take(Block(rows, None, self.table(rows))), parts, 10 * problems * n * m
+        )
+        return None
 
     def sketch(self, h: Array, eps: float, width: int) -> Entries:
         drawn = self.backend.sketch(self.cost, h, eps, width)

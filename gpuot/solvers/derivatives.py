@@ -37,11 +37,11 @@ def by_position(plan: Coupling, cost: Points) -> Array:
     problems, n, _ = plan.shape
     if isinstance(plan, Plan):
         slopes = np.zeros((problems, n, x.shape[2]), like=x)
-        for block in plan.geometry.blocks(np.arange(n)):
-            masses = np.exp(
-                (plan.row[:, block.rows, None] + plan.column[:, None] - block.costs) / plan.eps
-            )
-            slopes[:, block.rows] = pull(block, masses, x, y, cost)
+
+        def add(block: Block) -> None:
+            slopes[:, block.rows] = pull(block, plan.masses(block).costs, x, y, cost)
+
+        plan.geometry.visit(add)
         return slopes
     x, y = map(plan.backend.to_host, (cost.x, cost.y))
     slopes = np.zeros((problems, n, x.shape[2]))
@@ -64,13 +64,14 @@ def pull(block: Block, masses: Array, x: Array, y: Array, cost: Points) -> Array
         signs = (np.sign(x[:, :, None, axis] - y[:, None, :, axis]) for axis in range(x.shape[2]))
         return np.stack([(masses * along).sum(axis=2) for along in signs], axis=2)
     # Nearer than this, the two products below would cancel to noise.
-    apart = np.where(
-        block.costs > (1e-11 * cost.diameter) ** cost.power,
-        block.costs,
-        np.inf if cost.power < 2 else 0.0,
+    near = block.costs <= (1e-11 * cost.diameter) ** cost.power
+    weights = (
+        masses / block.costs if cost.power == 1 else masses * block.costs ** (1 - 2 / cost.power)
     )
-    weights = masses / apart if cost.power == 1 else masses * apart ** (1 - 2 / cost.power)
-    return cost.power * (x * weights.sum(axis=2, keepdims=True) - weights @ y)
+    if cost.power != 2:
+        np.copyto(weights, 0.0, where=near)
+    sums = weights @ np.concatenate([np.ones_like(y[:, :, :1]), y], axis=2)
+    return cost.power * (x * sums[:, :, :1] - sums[:, :, 1:])
 
 
 class Implicit(NamedTuple):

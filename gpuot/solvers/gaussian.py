@@ -4,6 +4,7 @@ A covariance is held as a factor `F` with `F F^T` equal to it and a column for e
 it spans. So a singular one is no special case, and no root is taken of a rounding error.
 """
 
+import contextlib
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,13 +12,20 @@ import numpy as np
 from gpuot.backends.costs import Array
 from gpuot.solvers.driver import Monitor
 
+CLEAR_PIVOT = 0.1  # of a Cholesky factor, from which no direction is in doubt
+
 
 def factor(covariance: Array, rounding: float) -> Array | None:
     """None if it is not positive semidefinite to within `rounding`."""
     variances = covariance.diagonal()
     # As a correlation, a small variance is not lost beside a large one.
     scales = np.sqrt(np.where(variances > 0, variances, variances.max(initial=0.0) or 1.0))
-    values, vectors = np.linalg.eigh(covariance / scales / scales[:, None])
+    correlation = covariance / scales / scales[:, None]
+    with contextlib.suppress(np.linalg.LinAlgError):
+        lower = np.linalg.cholesky(correlation)
+        if lower.diagonal().min() > CLEAR_PIVOT:
+            return scales[:, None] * lower
+    values, vectors = np.linalg.eigh(correlation)
     noise = len(values) * rounding * max(values[-1], 1.0)
     if values[0] < -1e3 * noise:
         return None

@@ -57,24 +57,30 @@ class Plan:
         softmin, means = self.geometry.mean_cost(self.column, self.eps)
         return (self._row_mass(softmin) * means).sum(axis=1)
 
-    def blocks(self, rows: Array | None = None) -> Iterator[Block]:
+    def masses(self, block: Block) -> Block:
+        """The plan's entries in place of the costs."""
+        column = self.column[:, None] if block.columns is None else self.column[:, block.columns]
+        exponents = self.row[:, block.rows, None] + column
+        exponents -= block.costs
+        exponents /= self.eps
+        return block._replace(costs=np.exp(exponents, out=exponents))
+
+    def blocks(self, rows: Array) -> Iterator[Block]:
         """Rows of the plan, which stand where a block has costs."""
-        for block in self.geometry.blocks(np.arange(self.row.shape[1]) if rows is None else rows):
-            column = (
-                self.column[:, None] if block.columns is None else self.column[:, block.columns]
-            )
-            exponents = self.row[:, block.rows, None] + column - block.costs
-            yield block._replace(costs=np.exp(exponents / self.eps))
+        return map(self.masses, self.geometry.blocks(rows))
 
     def dense(self) -> Array:
         plan = np.zeros_like(self.row, shape=(*self.row.shape, self.column.shape[1]))
-        for rows, columns, masses in self.blocks():
+
+        def fill(block: Block) -> None:
+            rows, columns, masses = self.masses(block)
             if columns is None:
                 plan[:, rows] = masses
             else:  # padding repeats a column with no mass, so it must be added, not written
-                lines = self.geometry.backend.asarray(rows)[:, None]
-                at: Any = slice(None), lines, columns
+                at: Any = slice(None), self.backend.asarray(rows)[:, None], columns
                 np.add.at(plan, at, masses)
+
+        self.geometry.visit(fill)
         return plan
 
     def entries(self, chosen: Array, floor: float) -> Iterator[tuple[Array, Entries]]:

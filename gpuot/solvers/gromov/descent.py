@@ -15,6 +15,7 @@ from gpuot.solvers.entropic.marginals import KL, BuiltIn, Partial
 from gpuot.solvers.gromov.isomorphism import find_isomorphism
 
 MOST_RESTARTS, RESTART_ENTRIES = 12, 60_000  # in all the restarts' plans together
+FUSED_RESTART_ENTRIES = 2000  # a cost between the spaces leaves few local optima
 DEAR_STARTS = 3  # where each step is an entropic solve
 WARM_BELOW = 1e-2  # a step that gained less leaves good potentials for the next
 NOISE = 1e-13  # of the terms that cancel in the value
@@ -116,10 +117,9 @@ class Problem:
         self, solve: Solver, tol: float, monitor: Monitor, random: np.random.Generator
     ) -> Reached:
         """The best from many starts if it is small. A large one gets another only if it stalls."""
-        best, wanted = (
-            None,
-            1 + min(RESTART_ENTRIES // (len(self.a) * len(self.b)), MOST_RESTARTS + 1),
-        )
+        guided = self.M is not None and self.alpha <= 0.5 and self.M.max() > self.M.min()
+        entries = FUSED_RESTART_ENTRIES if guided else RESTART_ENTRIES
+        best, wanted = None, 1 + min(entries // (len(self.a) * len(self.b)), MOST_RESTARTS + 1)
         if self.reg or any(isinstance(side, KL) for side in self.marginals):
             wanted = min(wanted, DEAR_STARTS)
         for tried, start in enumerate(self.starts(solve, random), 1):
