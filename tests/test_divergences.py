@@ -6,6 +6,7 @@ from scipy.spatial.distance import jensenshannon
 from scipy.special import kl_div
 
 from gpuot import divergences
+from gpuot.api.discrepancy import Discrepancy
 from tests import reference
 from tests.test_graphs import line
 
@@ -57,3 +58,18 @@ def test_the_sobolev_norm_on_a_line_is_that_of_the_cumulative_sums(rng):
         3 * divergences.sobolev(np.tile(a / 3, (3, 1)), np.tile(b / 3, (3, 1)), spacing=0.5)
         == wanted
     )
+
+
+@pytest.mark.parametrize("axes", [1, 5])
+def test_energy_gradients_in_a_batch_with_coincident_points(axes, backend, rng):
+    x, y = rng.random((2, 21, axes)), rng.random((300, axes))
+    x[:, 0], a = y[0], reference.histogram(rng, (2, 21))
+
+    def pull(others, weights):
+        steps = x[:, :, None] - others
+        lengths = np.linalg.norm(steps, axis=3, keepdims=True)
+        return (weights * steps / np.where(lengths > 0, lengths, 1)).sum(axis=2)
+
+    wanted = 2 * a[..., None] * (pull(y, 1 / 300) - pull(x[:, None], a[:, None, :, None]))
+    found = Discrepancy(x, y, a, None, "energy", None, backend, ("X_a",)).gradient("X_a")
+    np.testing.assert_allclose(found, wanted, atol=1e-9)

@@ -100,6 +100,8 @@ class Discrepancy:
             return _Witness(
                 values, 2 / self._eps * values[:, :, None] * (means - x) if sloped else None
             )
+        if (sums := self._settings.backend.distance_sums(cost, weights)) is not None:
+            return _Witness(-sums[:, :, -1], -sums[:, :, :-1])
         values = np.empty((len(weights), x.shape[1]), like=x)
         slopes = np.empty((*values.shape, x.shape[2]), like=x)
 

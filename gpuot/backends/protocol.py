@@ -193,6 +193,12 @@ class Backend(Protocol):
     def tabulate(self, cost: Points, precision: Precision) -> Array:
         """The cost as a (problems, rows, columns) array."""
 
+    def distance_sums(self, cost: Points, weights: Array) -> Array | None:
+        """Each row's weighted sum of the unit vectors from the columns, and then of the distances.
+
+        It is (problems, rows, axes + 1), or None where blocks of `tabulate` would be as fast.
+        """
+
     def partition(self, points: Array, weights: Array, count: int) -> Groups:
         """Over half of `count` compact groups of (n, d) points, with neighbours adjacent."""
 

@@ -10,7 +10,7 @@ from gpuot.backends import load_backend
 from gpuot.backends.costs import Array, Cost, Dense, Full, Groups, Points, Sparse
 from gpuot.backends.host import HostBackend
 from gpuot.backends.lines import Line
-from gpuot.backends.numba import cheapest, cutting, lines, mixing, rows, small, staggered
+from gpuot.backends.numba import cheapest, cutting, energy, lines, mixing, rows, small, staggered
 from gpuot.backends.numba.operands import LOG2_E, Layout, lay_out
 from gpuot.backends.numba.panels import CUTOFFS
 from gpuot.backends.numba.shares import ReceivedShares, column_sums
@@ -193,6 +193,9 @@ class NumbaBackend(HostBackend):
         layout = lay_out(cost, np.zeros((problems, m)), 1.0, precision, framed=False)
         layout.run(rows.tabulate_rows, _groups(cost), table)
         return table
+
+    def distance_sums(self, cost: Points, weights: Array) -> Array | None:
+        return energy.distance_sums(cost, weights)
 
     def partition(self, points: Array, weights: Array, count: int) -> Groups:
         return cutting.partition(points, weights, count)

@@ -296,4 +296,5 @@ def _define_arithmetic(instruction: str, *functions: Any) -> None:
 _define_arithmetic("fadd", operator.add, operator.iadd)
 _define_arithmetic("fsub", operator.sub, operator.isub)
 _define_arithmetic("fmul", operator.mul, operator.imul)
+_define_arithmetic("fdiv", operator.truediv)
 _define(abs, lambda value: _widest(value, None), lambda e: e.math("fabs", e.vector(0)), VectorType)

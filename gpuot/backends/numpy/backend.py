@@ -205,6 +205,9 @@ class NumpyBackend(HostBackend):
             table[:, rows] = block
         return table
 
+    def distance_sums(self, cost: Points, weights: Array) -> Array | None:
+        return None
+
     def partition(self, points: Array, weights: Array, count: int) -> Groups:
         # Halve every group along its widest axis, and go on past `count` to sort within groups.
         n, by_axis = len(points), (points - points[0]).T
