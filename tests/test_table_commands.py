@@ -131,6 +131,7 @@ def test_a_shortfall_has_its_own_status(run):
     assert "max_iter" in err
     assert run("align a.csv clean.csv --reg 1e-3 --max-iter 1 -o out.csv")[0] == 3
     assert not Path("out.csv").exists()
+    assert run("distance a.csv clean.csv --reg 1e-3 --max-iter 1 --tol 10")[0] == 0
 
 
 def read(path):

@@ -19,6 +19,7 @@ Reg = Annotated[
 ]
 Metric = Annotated[str, typer.Option(help="sqeuclidean, euclidean, cityblock, cosine, or a power.")]
 Debias = Annotated[bool, typer.Option("--debias", help="With --reg, the Sinkhorn divergence.")]
+Tol = Annotated[float | None, typer.Option(help="The error to reach.", show_default="1e-6")]
 MaxIter = Annotated[int | None, typer.Option(min=1, help="The most iterations to take.")]
 As = Annotated[Kind | None, typer.Option("--as", help="What .npy arrays hold, if that is unclear.")]
 Separator = Annotated[str | None, typer.Option(help="Between the cells.", rich_help_panel=TABLES)]

@@ -31,11 +31,9 @@ def _number_or_name(text: str | None) -> Any:
         return text
 
 
-def _options(
-    metric: str, reg: str | None, backend: str | None, max_iter: int | None
-) -> dict[str, Any]:
+def _options(metric: str, reg: str | None, **others: Any) -> dict[str, Any]:
     given = {"metric": _number_or_name(metric), "reg": _number_or_name(reg) or None}
-    return given | {"backend": backend, "max_iter": max_iter, "progress": sys.stderr.isatty()}
+    return given | others | {"progress": sys.stderr.isatty()}
 
 
 def _hints(separator: str | None, decimal: str | None, *rest: Any) -> Hints:
@@ -64,6 +62,7 @@ def distance(
     kind: args.As = None,
     invert: args.Invert = False,
     size: args.Size = None,
+    tol: args.Tol = None,
     max_iter: args.MaxIter = None,
     backend: args.Backend = None,
     separator: args.Separator = None,
@@ -73,10 +72,8 @@ def distance(
     weights: args.Weights = None,
 ) -> None:
     """Print the Wasserstein distance between FIRST and SECOND."""
-    options, hints = (
-        _options(metric, reg, backend, max_iter),
-        _hints(separator, decimal, header, columns, weights),
-    )
+    options = _options(metric, reg, backend=backend, tol=tol, max_iter=max_iter)
+    hints = _hints(separator, decimal, header, columns, weights)
     read = read_measures(
         [first, second], hints, kind, size, invert=invert, exact=not options["reg"]
     )
@@ -124,6 +121,7 @@ def pairwise(
     kind: args.As = None,
     invert: args.Invert = False,
     size: args.Size = None,
+    tol: args.Tol = None,
     max_iter: args.MaxIter = None,
     backend: args.Backend = None,
     separator: args.Separator = None,
@@ -133,10 +131,8 @@ def pairwise(
     weights: args.Weights = None,
 ) -> None:
     """Write the distances between all INPUTS, and lay them out in the plane."""
-    options, hints = (
-        _options(metric, reg, backend, max_iter),
-        _hints(separator, decimal, header, columns, weights),
-    )
+    options = _options(metric, reg, backend=backend, tol=tol, max_iter=max_iter)
+    hints = _hints(separator, decimal, header, columns, weights)
     wanted = [(output, (".csv", ".npy")), (embedding, (".csv",)), (plot, (".png", ".svg", ".pdf"))]
     for path, suffixes in wanted:
         if path is not None:
@@ -225,6 +221,7 @@ def align(
     mass: Annotated[float | None, typer.Option(help="Match only this share of the rows.")] = None,
     metric: args.Metric = "sqeuclidean",
     reg: args.Reg = None,
+    tol: args.Tol = None,
     max_iter: args.MaxIter = None,
     backend: args.Backend = None,
     separator: args.Separator = None,
@@ -234,10 +231,8 @@ def align(
     weights: args.Weights = None,
 ) -> None:
     """Match each row of TARGET to a row of SOURCE, and carry the labels across."""
-    options, hints = (
-        _options(metric, reg, backend, max_iter),
-        _hints(separator, decimal, header, columns, weights, label),
-    )
+    options = _options(metric, reg, backend=backend, tol=tol, max_iter=max_iter)
+    hints = _hints(separator, decimal, header, columns, weights, label)
     check_writable(output, [source, target], (".csv",))
     read = read_measures(
         [source, target], hints, Kind.points, None, invert=False, exact=not options["reg"]
