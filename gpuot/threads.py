@@ -9,7 +9,8 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Semaphore
 
 from numba.core import config
 
@@ -22,8 +23,10 @@ TASKS_PER_THREAD = 6
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(THREADS - 1, 1), thread_name_prefix="gpuot")
+def _pool() -> tuple[ThreadPoolExecutor, Semaphore]:
+    """The helpers, and a count of those that are idle."""
+    helpers = max(THREADS - 1, 1)
+    return ThreadPoolExecutor(helpers, thread_name_prefix="gpuot"), Semaphore(helpers)
 
 
 if hasattr(os, "register_at_fork"):
@@ -47,17 +50,25 @@ def run(task: Callable[[int, int], object], units: int, work: float) -> None:
                 return
             task(start, stop)
 
-    # A copy of the context carries NumPy's error state along.
-    helpers = [
-        _pool().submit(contextvars.copy_context().run, drain)
-        for _ in range(min(THREADS, count) - 1)
-    ]
+    def assist() -> None:
+        try:
+            drain()
+        finally:
+            idle.release()
+
+    (pool, idle), helpers = _pool(), list[Future[None]]()
+    # Work queued behind a busy helper would hold its arrays until that one was done.
+    while len(helpers) < min(THREADS, count) - 1 and idle.acquire(blocking=False):
+        # A copy of the context carries NumPy's error state along.
+        helpers.append(pool.submit(contextvars.copy_context().run, assist))
     try:
         drain()
     finally:
         pending.clear()
     for future in helpers:
-        if not future.cancel():
+        if future.cancel():
+            idle.release()
+        else:
             future.result()
 
 

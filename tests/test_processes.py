@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 
 import gpuot
+from gpuot import threads
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(gpuot.__file__).parents[1])}
 JOB = """
@@ -87,3 +90,22 @@ def test_importing_loads_nothing_heavy(tmp_path):
     heavy = {"numba", "scipy", "rich", "PIL", "torch", "cupy"}
     code = f"import sys, gpuot; print(sorted({heavy} & set(sys.modules)))"
     assert run(tmp_path, code).strip() == b"[]"
+
+
+def test_nested_work_keeps_nothing_alive_behind_a_busy_helper():
+    class Held:
+        def __call__(self, start, stop):
+            pass
+
+    def nest(_):
+        all_busy.wait()
+        held = Held()
+        threads.run(held, 2, 1e9)
+        reference = weakref.ref(held)
+        del held
+        alive = reference() is not None
+        all_busy.wait()
+        return alive
+
+    all_busy = threading.Barrier(threads.THREADS, timeout=60)
+    assert not any(threads.each(nest, range(threads.THREADS), 1e12))
