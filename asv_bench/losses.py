@@ -53,7 +53,7 @@ if __name__ == "__main__":
     for n in (128, 1000, 10_000):
         for name, theirs, ours in rows(n):
             print(
-                f"| {n} | {name} | {theirs * 1e3:.3g} ms | {ours * 1e3:.3g} ms | "
+                f"| {n} | {name} | {theirs * 1e3:,.1f} ms | {ours * 1e3:,.1f} ms | "
                 f"{theirs / ours:.1f}x |",
                 flush=True,
             )

@@ -80,8 +80,8 @@ def row(name, seed, peers_python):
                 times[peer], costs[peer] = finished
         ours, cost = run(sys.executable, file.name, "gpuot", LONGEST) or (None, None)
     if ours is None or not times:
-        failure = "no peer finished" if ours else "gpuot missed"
-        return f"| {description} | {failure} | | | {target}x |"
+        figures = f"none in {LONGEST:g} s | {_time(ours)}" if ours else "| missed"
+        return f"| {description} | {figures} | | {target}x |"
     best = min(times, key=times.get)
     figures = f"{best}, {_time(times[best])} | {_time(ours)} | {times[best] / ours:.1f}x"
     if cost is not None:
