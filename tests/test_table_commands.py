@@ -17,7 +17,7 @@ KINDS = ["T cell", "B", "né"] * 2 + ["B", "B"]
 
 
 def lines(pattern):
-    return [pattern.format(x=x, y=y, k=k, kind=KINDS[k]) for k, (x, y) in enumerate(X)]
+    return [pattern.format(x=x, y=y, k=k, count=k + 1, kind=KINDS[k]) for k, (x, y) in enumerate(X)]
 
 
 def text(header, pattern="{x},{y}", end="\n"):
@@ -56,9 +56,10 @@ SAVED = {
     "title with a year": text(["Survey,2024", "x,y"]).encode(),
     "padded title": text(["My points;;", "id;x;y"], "{k};{x};{y}").encode(),
     "title and no header": text(["My points"]).encode(),
+    "title with a comma and no header": text(["Run 7, day 3"], "{x},{y},{kind}").encode(),
     "sep line": text(["sep=;", "x;y"], "{x};{y}").encode(),
     "pandas index": text([",x,y"], "{k},{x},{y}").encode(),
-    "R row names": text(['"x" "y"'], '"{k}" {x} {y}').encode(),
+    "R row names": text(['"x" "y"'], '"{count}" {x} {y}').encode(),
     "numeric label": text(["cell_id,x,y,cluster"], "{k}7,{x},{y},{k}").encode(),
     "text with separators": text([], 'p{k},{x},{y},"a;b, c"').encode(),
 }
@@ -78,6 +79,7 @@ def test_a_table_reads_like_a_clean_one(kind, run):
         ("", "empty"),
         ("a,b\nc,d\n", "no column of numbers"),
         ("1,5\n2,25\n", "decimal comma"),
+        ("My points\n1,5\n2,25\n", "decimal comma"),
         ('x,y\n"1,234",5\n"2,500",6\n', "thousands"),
         ("x;y\n1.234,5;2\n3,5;4\n", "thousands"),
         ("x;y\n1.5;2,5\n", "mixes"),
@@ -100,10 +102,18 @@ def test_what_is_wrong_or_unclear_is_named(content, cause, run):
     assert cause in err
 
 
+def test_whole_numbers_under_names_with_spaces(run):
+    Path("whole.csv").write_text("Run 7, day 3\nid,PC 1,PC 2\n0,5,44\n1,31,0\n")
+    np.save("same.npy", [[5, 44], [31, 0]])
+    assert "distance 0\n" in run("distance whole.csv same.npy")[1]
+
+
 def test_hints_settle_what_is_unclear(run):
     Path("ids.csv").write_text(text([], "{k},{x},{y},2.5"))
     Path("one.csv").write_text("1,5\n2,5\n")
+    Path("zeros.csv").write_text("x\n1,05\n2,95\n")
     np.save("line.npy", [-1.0])
+    assert "distance 3\n" in run("distance zeros.csv line.npy --metric 1")[1]
     assert "distance 0\n" in run("distance ids.csv ids.csv --columns 2,3 --weights 4")[1]
     assert "distance 3\n" in run("distance one.csv line.npy --decimal , --metric 1")[1]
 

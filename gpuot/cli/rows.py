@@ -11,6 +11,7 @@ from typing import NamedTuple
 SAMPLED_ROWS = 300
 SEPARATORS = "\t", ";", "|", ",", " "
 NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?(?<![.,]{2})(?<!,)")
+NO_PAIR = re.compile(r"[+-]?\d+(,0\d+)?|-0,\d+")  # as two whole numbers are never written
 
 
 class Row(NamedTuple):
@@ -73,12 +74,11 @@ def _separator(text: str, hints: Hints) -> str:
     }
 
     def score(separator: str) -> tuple[int, bool]:
+        rows = samples[separator][len(samples[separator]) // 2 :]  # below any title
+        splits = _layout(rows)[0] > 1
         # "1.5,2.5" looks like one number with thousands separators, if nothing else separates.
-        marks = 99 if separator in text else 1
-        cells = (cell for row in samples[separator] for cell in row.cells)
-        numbers = (cell for cell in cells if NUMBER.fullmatch(cell) and marks_in(cell) <= marks)
-        width, _ = _layout(samples[separator])
-        return sum(map(str.isdigit, "".join(numbers))), width > 1
+        cells = (cell for row in rows for cell in row.cells if splits or marks_in(cell) < 2)
+        return sum(map(str.isdigit, "".join(filter(NUMBER.fullmatch, cells)))), splits
 
     best = max(samples, key=score)
     one_column = best == "," and hints.decimal is None and _decimal_commas(samples[best])
@@ -91,19 +91,21 @@ def marks_in(cell: str) -> int:
 
 
 def _decimal_commas(rows: list[Row]) -> bool:
-    """Whether rows such as `1,5` are one number each. Only a header can tell."""
+    """Whether rows such as `1,5` are one number each. Two names above them say no."""
     pairs = [bool(re.fullmatch(r"[+-]?\d+,\d+", ",".join(row.cells))) for row in rows]
     if not any(pairs):
         return False
     first = pairs.index(True)
     if any(len(rows[at].cells) > 1 and not pairs[at] for at in range(first, len(rows))):
         return False
-    if not first:
+    if any(NO_PAIR.fullmatch(",".join(row.cells)) for row in rows):
+        return True
+    if not first or len(rows[first - 1].cells) != 2:
         raise ValueError(
-            f"{','.join(rows[0].cells)!r} is either two whole numbers or one with a decimal "
+            f"{','.join(rows[first].cells)!r} is either two whole numbers or one with a decimal "
             "comma: set --separator , or --decimal ,"
         )
-    return len(rows[first - 1].cells) != 2
+    return False
 
 
 def _layout(rows: list[Row]) -> tuple[int, list[int]]:
@@ -165,7 +167,9 @@ def _split(
     names = [names[0].removeprefix("# "), *names[1:]]
     if len(names) < width:
         # R leaves out the name of the row names. Any other short line is a title.
-        if len(names) == 1 and width == 2 and 0 in numeric:
+        firsts = [row.cells[0] for row in rows[start:]]
+        counted = firsts == [str(k + 1) for k in range(len(firsts))]
+        if 0 in numeric and not counted:
             return None, rows[start:]
         names = ["", *names]
     return names[:width], rows[start:]
