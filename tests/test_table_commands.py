@@ -108,6 +108,14 @@ def test_whole_numbers_under_names_with_spaces(run):
     assert "distance 0\n" in run("distance whole.csv same.npy")[1]
 
 
+@pytest.mark.parametrize("rows", [11, 400])
+def test_too_many_points_are_refused(rows, run, monkeypatch):
+    monkeypatch.setattr("gpuot.cli.measures.MOST_POINTS", (10, 1000))
+    Path("long.csv").write_text("x,y\n" + "0.5,1.5\n" * rows)
+    assert "limit of 10 points: set --reg" in run("distance long.csv clean.csv")[2]
+    assert run("distance long.csv clean.csv --reg 1")[0] == 0
+
+
 def test_hints_settle_what_is_unclear(run):
     Path("ids.csv").write_text(text([], "{k},{x},{y},2.5"))
     Path("one.csv").write_text("1,5\n2,5\n")

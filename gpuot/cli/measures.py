@@ -70,7 +70,7 @@ def read_measures(
         return Measures(_images(paths, size, invert, exact), [])
     if size is not None or invert:
         raise ValueError("--size and --invert are for images")
-    loaded = [_load(path, hints) for path in paths]
+    loaded = [_load(path, hints, exact) for path in paths]
     arrays = [each for each in loaded if not isinstance(each, Table)]
     if len(arrays) == len(loaded) and hints != Hints():
         raise ValueError("the options for tables have no meaning for .npy arrays")
@@ -84,14 +84,16 @@ def read_measures(
         for each, path in zip(loaded, paths, strict=True)
     ]
     for table, path in zip(tables, paths, strict=True):
-        if len(table.points) > MOST_POINTS[not exact]:
-            raise ValueError(
-                f"{path} has {len(table.points):,} points, over the limit of "
-                f"{MOST_POINTS[not exact]:,}" + ": set --reg" * exact
-            )
+        with blame("read", path):
+            _check_points(len(table.points), exact)
         if table.weights is not None and (table.weights.min() < 0 or not table.weights.any()):
             raise ValueError(f"{path} has a negative weight, or no mass at all")
     return Measures([], _matched(tables, paths))
+
+
+def _check_points(points: int, exact: bool) -> None:
+    if points > (most := MOST_POINTS[not exact]):
+        raise ValueError(f"it is over the limit of {most:,} points" + ": set --reg" * exact)
 
 
 def check_cells(cells: int, exact: bool) -> None:
@@ -129,11 +131,11 @@ def read_array(path: Path) -> Array:
         return array
 
 
-def _load(path: Path, hints: Hints) -> Array | Table:
+def _load(path: Path, hints: Hints, exact: bool) -> Array | Table:
     if path.suffix.lower() == ".npy":
         return read_array(path)
     with blame("read", path):
-        return read_table(path, hints)
+        return read_table(path, hints, lambda points: _check_points(points, exact))
 
 
 def _kind(arrays: list[Array]) -> Kind:

@@ -1,6 +1,7 @@
 """Reads a table of points as people save them. What could be read in two ways is refused."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuot.backends.costs import Array
-from gpuot.cli.rows import NUMBER, Hints, Row, marks_in, read_rows
+from gpuot.cli.rows import NUMBER, SAMPLED_ROWS, Hints, Row, marks_in, read_rows
 
 MOST_BYTES = 2**27
 MISSING = re.compile(r"|[+-]?(nan|inf(inity)?)|n/?a|null|none|#n/a", re.IGNORECASE)
@@ -31,8 +32,8 @@ class Table(NamedTuple):
     ids: list[str] | None = None
 
 
-def read_table(path: Path, hints: Hints) -> Table:
-    """Raises `ValueError` with the cause."""
+def read_table(path: Path, hints: Hints, check_size: Callable[[int], None]) -> Table:
+    """`check_size` gets a count that the points are about sure to reach, before the slow part."""
     from charset_normalizer import from_bytes
 
     if path.stat().st_size > MOST_BYTES:
@@ -42,6 +43,7 @@ def read_table(path: Path, hints: Hints) -> Table:
     ).best()
     if decoded is None or "\0" in (text := str(decoded)):
         raise ValueError("it is not an image, a .npy array or a text table: save it as CSV")
+    check_size(sum(1 for _ in re.finditer(r"\d[^\r\n]*", text)) - SAMPLED_ROWS)
     return _Columns(*read_rows(text, hints), hints).table()
 
 
