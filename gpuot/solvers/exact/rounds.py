@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuot.backends.costs import Array
 from gpuot.geometry.base import Candidates
+from gpuot.geometry.sparse import SparseGeometry
 from gpuot.jit import kernel
 from gpuot.solvers.driver import Monitor
 from gpuot.solvers.entropic.marginals import TV, BuiltIn, Partial
@@ -24,6 +25,8 @@ WIDTH, MOST_WIDTH, ROUNDS_PER_WIDTH = 8, 64, 12  # arcs for each point
 WALL = 1e150  # sums of larger costs might overflow, so they are never paid
 SHRINKING_ROUNDS = 200  # after which the margin only grows, so that the rounds must end
 GROWTH, MOST_GROWTH = 4.0, 1e8
+# A sparse row's candidates span nearly all its costs. A narrower box takes a round more.
+SPARSE_MARGIN, NARROW_FROM = 0.3, 2000
 
 
 def _median(values: Array) -> float:
@@ -138,7 +141,9 @@ class Rounds:
         f = rows.spread(rows.answer(by_row.least(g)))
         by_column = self.priced.T.cheapest(f, WIDTH)
         centre = f[rows.points], columns.answer(by_column.least(f))
-        margin = self._typical_gap(by_row, g) if margin is None else margin
+        if margin is None:
+            narrow = isinstance(self.problem.geometry, SparseGeometry) and len(f) > NARROW_FROM
+            margin = self._typical_gap(by_row, g) * (SPARSE_MARGIN if narrow else 1.0)
         margin = max(margin, 2.0**-30 * sum(np.abs(side).mean() for side in centre), 1e-290)
         self._set_box(network, *centre, margin)
         return by_row, by_column, margin
