@@ -84,6 +84,8 @@ def test_a_table_reads_like_a_clean_one(kind, run):
         ("x;y\n1.234,5;2\n3,5;4\n", "thousands"),
         ("x;y\n1.5;2,5\n", "mixes"),
         (text(["x,y", "1.5,oops"]), "line 2, column 2, is 'oops'"),
+        (text(["x,y", "1.5,2.5", "NA,NA"]), "line 3, column 1, is missing"),
+        ("id,x\na,1.5\nb,NA\nc,2.5\nd,3.5\n", "line 3, column 2, is missing"),
         (text(["1.5,NaN"]), "line 1, column 2, is missing"),
         (text(["x,y"]) + "1.0\n", "line 10 has 1 values"),
         (text(["x,y"]) + "1.0,2.0,3.0\n", "line 10 has 3 values"),
@@ -114,6 +116,12 @@ def test_too_many_points_are_refused(rows, run, monkeypatch):
     Path("long.csv").write_text("x,y\n" + "0.5,1.5\n" * rows)
     assert "limit of 10 points: set --reg" in run("distance long.csv clean.csv")[2]
     assert run("distance long.csv clean.csv --reg 1")[0] == 0
+
+
+def test_two_names_mean_two_columns(run):
+    Path("times.csv").write_text("hour,minute\n1,05\n2,30\n")
+    np.save("same.npy", [[1, 5], [2, 30]])
+    assert "distance 0\n" in run("distance times.csv same.npy")[1]
 
 
 def test_hints_settle_what_is_unclear(run):

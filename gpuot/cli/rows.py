@@ -11,6 +11,7 @@ from typing import NamedTuple
 SAMPLED_ROWS = 300
 SEPARATORS = "\t", ";", "|", ",", " "
 NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?(?<![.,]{2})(?<!,)")
+MISSING = re.compile(r"|[+-]?(nan|inf(inity)?)|n/?a|null|none|#n/a", re.IGNORECASE)
 NO_PAIR = re.compile(r"[+-]?\d+(,0\d+)?|-0,\d+")  # as two whole numbers are never written
 
 
@@ -98,14 +99,14 @@ def _decimal_commas(rows: list[Row]) -> bool:
     first = pairs.index(True)
     if any(len(rows[at].cells) > 1 and not pairs[at] for at in range(first, len(rows))):
         return False
+    if first and len(rows[first - 1].cells) == 2:
+        return False
     if any(NO_PAIR.fullmatch(",".join(row.cells)) for row in rows):
         return True
-    if not first or len(rows[first - 1].cells) != 2:
-        raise ValueError(
-            f"{','.join(rows[first].cells)!r} is either two whole numbers or one with a decimal "
-            "comma: set --separator , or --decimal ,"
-        )
-    return False
+    raise ValueError(
+        f"{','.join(rows[first].cells)!r} is either two whole numbers or one with a decimal "
+        "comma: set --separator , or --decimal ,"
+    )
 
 
 def _layout(rows: list[Row]) -> tuple[int, list[int]]:
@@ -134,9 +135,14 @@ def _split(
             if at < len(row.cells) and NUMBER.fullmatch(row.cells[at])
         ]
 
+    def is_names(row: Row) -> bool:
+        """A row of missing values has no numbers either."""
+        full = not numbers(row) and len(row.cells) >= width
+        return full and not all(MISSING.fullmatch(row.cells[at]) for at in numeric if at < width)
+
     def is_data(at: int) -> bool:
         """A title may hold a number too, but then the names follow it."""
-        titled = any(not numbers(row) and len(row.cells) >= width for row in rows[at + 1 : at + 2])
+        titled = any(map(is_names, rows[at + 1 : at + 2]))
         return bool(numbers(rows[at])) and len(rows[at].cells) > numeric[-1] and not titled
 
     start = next(filter(is_data, range(len(rows))), None)

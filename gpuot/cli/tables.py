@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuot.backends.costs import Array
-from gpuot.cli.rows import NUMBER, SAMPLED_ROWS, Hints, Row, marks_in, read_rows
+from gpuot.cli.rows import MISSING, NUMBER, SAMPLED_ROWS, Hints, Row, marks_in, read_rows
 
 MOST_BYTES = 2**27
-MISSING = re.compile(r"|[+-]?(nan|inf(inity)?)|n/?a|null|none|#n/a", re.IGNORECASE)
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 ID_NAME = re.compile(
     r"|#|no\.?|nr|id|idx|index|row|key|name|sample|cell|unnamed: 0|.*[ _.-]id|id[ _.-].*"
