@@ -13,9 +13,8 @@ import typer
 import gpuot
 from gpuot.cli import arguments as args
 from gpuot.cli.files import blame, check_writable, write_table
-from gpuot.cli.measures import Kind, Measures, check_cells, read_array, read_measures
+from gpuot.cli.measures import Kind, read_array, read_measures, unstacked
 from gpuot.cli.rows import Hints
-from gpuot.cli.tables import Table
 from gpuot.files import replacing
 
 MOST_INPUTS, MOST_NAMED_IN_A_PLOT = 5000, 60
@@ -34,12 +33,6 @@ def _number_or_name(text: str | None) -> Any:
 def _options(metric: str, reg: str | None, **others: Any) -> dict[str, Any]:
     given = {"metric": _number_or_name(metric), "reg": _number_or_name(reg) or None}
     return given | others | {"progress": sys.stderr.isatty()}
-
-
-def _hints(separator: str | None, decimal: str | None, *rest: Any) -> Hints:
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"--decimal must be . or , but it is {decimal!r}")
-    return Hints(separator, decimal, *rest)
 
 
 def _root(value: Any, metric: str | float) -> Any:
@@ -73,7 +66,7 @@ def distance(
 ) -> None:
     """Print the Wasserstein distance between FIRST and SECOND."""
     options = _options(metric, reg, backend=backend, tol=tol, max_iter=max_iter)
-    hints = _hints(separator, decimal, header, columns, weights)
+    hints = Hints(separator, decimal, header, columns, weights)
     read = read_measures(
         [first, second], hints, kind, size, invert=invert, exact=not options["reg"]
     )
@@ -132,7 +125,7 @@ def pairwise(
 ) -> None:
     """Write the distances between all INPUTS, and lay them out in the plane."""
     options = _options(metric, reg, backend=backend, tol=tol, max_iter=max_iter)
-    hints = _hints(separator, decimal, header, columns, weights)
+    hints = Hints(separator, decimal, header, columns, weights)
     wanted = [(output, (".csv", ".npy")), (embedding, (".csv",)), (plot, (".png", ".svg", ".pdf"))]
     for path, suffixes in wanted:
         if path is not None:
@@ -141,13 +134,14 @@ def pairwise(
         raise ValueError("--output and --embedding name the same file")
     axes = plot and gpuot.plot.new_axes()
     stacked = len(inputs) == 1 and inputs[0].suffix.lower() == ".npy"
-    if not 2 <= (count := len(read_array(inputs[0])) if stacked else len(inputs)) <= MOST_INPUTS:
+    items: Any = read_array(inputs[0]) if stacked else inputs
+    if not 2 <= (count := len(items)) <= MOST_INPUTS:
         raise ValueError(f"pairwise takes 2 to {MOST_INPUTS:,} inputs, not {count:,}")
     if stacked and (invert or size or hints != Hints()):
         raise ValueError("the options for images and tables have no meaning for a .npy stack")
     exact = not options["reg"]
     read = (
-        _unstacked(inputs[0], kind, exact)
+        unstacked(items, inputs[0], kind, exact)
         if stacked
         else read_measures(inputs, hints, kind, size, invert=invert, exact=exact)
     )
@@ -191,22 +185,6 @@ def pairwise(
     print(f"{count} x {count} distances are in {output}: {read.note}")
 
 
-def _unstacked(path: Path, kind: Kind | None, exact: bool) -> Measures:
-    stack = read_array(path)
-    if kind is None and stack.ndim == 3 and (stack.shape[2] <= 3 or stack.min() < 0):
-        kind = Kind.points
-    if kind is None and stack.ndim < 3:
-        raise ValueError(
-            f"the rows of {path} could be points or histograms: set --as points or --as grid"
-        )
-    if kind is Kind.points:
-        return Measures(
-            [], [Table(np.array(each).reshape(*each.shape[:1], -1), None) for each in stack]
-        )
-    check_cells(stack[0].size, exact)
-    return Measures(list(np.array(stack)), [])
-
-
 @app.command(
     epilog="Example: gpuot align day0.csv day1.csv -o labelled.csv --label type --mass 0.9"
 )
@@ -232,7 +210,7 @@ def align(
 ) -> None:
     """Match each row of TARGET to a row of SOURCE, and carry the labels across."""
     options = _options(metric, reg, backend=backend, tol=tol, max_iter=max_iter)
-    hints = _hints(separator, decimal, header, columns, weights, label)
+    hints = Hints(separator, decimal, header, columns, weights, label)
     check_writable(output, [source, target], (".csv",))
     read = read_measures(
         [source, target], hints, Kind.points, None, invert=False, exact=not options["reg"]

@@ -75,7 +75,7 @@ def read_measures(
     if len(arrays) == len(loaded) and hints != Hints():
         raise ValueError("the options for tables have no meaning for .npy arrays")
     if len(arrays) == len(loaded) and (kind or _kind(arrays)) is Kind.grid:
-        check_cells(max(each.size for each in arrays), exact)
+        _check_cells(max(each.size for each in arrays), exact)
         return Measures([np.array(each) for each in arrays], [])
     if kind is Kind.grid:
         raise ValueError("--as grid is for .npy arrays")
@@ -91,12 +91,28 @@ def read_measures(
     return Measures([], _matched(tables, paths))
 
 
+def unstacked(stack: Array, path: Path, kind: Kind | None, exact: bool) -> Measures:
+    """One measure for each entry along the first axis."""
+    if kind is None and stack.ndim == 3 and (stack.shape[2] <= 3 or stack.min() < 0):
+        kind = Kind.points
+    if kind is None and stack.ndim < 3:
+        raise ValueError(
+            f"the rows of {path} could be points or histograms: set --as points or --as grid"
+        )
+    if kind is Kind.points:
+        return Measures(
+            [], [Table(np.array(each).reshape(*each.shape[:1], -1), None) for each in stack]
+        )
+    _check_cells(stack[0].size, exact)
+    return Measures(list(np.array(stack)), [])
+
+
 def _check_points(points: int, exact: bool) -> None:
     if points > (most := MOST_POINTS[not exact]):
         raise ValueError(f"it is over the limit of {most:,} points" + ": set --reg" * exact)
 
 
-def check_cells(cells: int, exact: bool) -> None:
+def _check_cells(cells: int, exact: bool) -> None:
     """Refuse a grid that would take too long."""
     if cells > MOST_CELLS[not exact]:
         remedy = "set --reg, or shrink" if exact else "shrink"
@@ -108,7 +124,7 @@ def check_cells(cells: int, exact: bool) -> None:
 
 def _images(paths: Sequence[Path], size: str | None, invert: bool, exact: bool) -> list[Array]:
     width, height = common_size(paths, size, MOST_ENTRIES)
-    check_cells(width * height, exact)
+    _check_cells(width * height, exact)
     grids = []
     for path in paths:
         levels = read_levels(path, (width, height), inverted=invert)

@@ -33,6 +33,10 @@ class Hints:
     weights: str | None = None
     label: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"--decimal must be . or , but it is {self.decimal!r}")
+
 
 def read_rows(text: str, hints: Hints) -> tuple[list[str] | None, list[Row], int, list[int]]:
     """The names, the rows of data, their width, and the columns that hold numbers."""

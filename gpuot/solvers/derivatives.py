@@ -68,8 +68,7 @@ def pull(block: Block, masses: Array, x: Array, y: Array, cost: Points) -> Array
     weights = (
         masses / block.costs if cost.power == 1 else masses * block.costs ** (1 - 2 / cost.power)
     )
-    if cost.power != 2:
-        np.copyto(weights, 0.0, where=near)
+    np.copyto(weights, 0.0, where=near)
     sums = weights @ np.concatenate([np.ones_like(y[:, :, :1]), y], axis=2)
     return cost.power * (x * sums[:, :, :1] - sums[:, :, 1:])
 

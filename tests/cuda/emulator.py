@@ -15,9 +15,6 @@ BUILT = Path(__file__).parents[2] / "build" / "emulated"
 FLAGS = {
     None: [
         "-O2",
-        "-march=native",
-        "-ffp-contract=off",
-        "-fno-semantic-interposition",
         "-fno-math-errno",
         "-shared",
         "-fPIC",

@@ -51,11 +51,13 @@ def solve_proximal(
         upper = upper_bound(solution)
         size = np.maximum(np.abs(upper), ZERO_SHARE * typical + TINY)
         gap = (upper - lower) / size
+        certified = Certified(solution, lower, upper, gap, best)
+        if float(gap.max()) <= tol or monitor.left <= 0:
+            return certified
         # The solve may have ended in float32, whose rounding is not what limits the next one.
         precise, _ = problem.evaluate(problem.geometry, solution.iterate.g, eps, np.float64)
-        rounding = float(precise.rounding.max())
-        if float(gap.max()) <= tol or monitor.left <= 0 or not rounding * COOLING * 4 < tol:
-            return Certified(solution, lower, upper, gap, best)
+        if not (rounding := float(precise.rounding.max())) * COOLING * 4 < tol:
+            return certified
         # Misplaced mass widens the bounds by its own cost, which must stay under the gap.
         wanted = max(float(gap.min()) / 100, tol / 4) * float((size / typical).min())
         eps, inner_tol = eps / COOLING, min(tol, max(wanted, 4 * COOLING * rounding))
